@@ -1,0 +1,20 @@
+"""The settings of one engine."""
+
+from typing import Literal
+
+from pydantic import Field, PositiveInt
+
+from kvcache.config import KvCacheConfig, Settings
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+class EngineConfig(Settings):
+    model: str = Field(DEFAULT_MODEL, min_length=1)
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    backend: Literal["auto", "reference", "cpu", "cuda"] = "auto"
+    max_seq_len: int | None = Field(None, ge=2)
+    max_batch_size: PositiveInt | None = None
+    max_num_tokens: PositiveInt | None = None
+    max_queued_requests: PositiveInt = 1024
+    kv_cache: KvCacheConfig = Field(default_factory=KvCacheConfig)

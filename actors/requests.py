@@ -1,0 +1,142 @@
+"""What an engine is asked and what it answers, in tokens. All of it is plain data that crosses processes."""
+
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, Protocol
+
+from kvcache.retention import KvCacheRetentionConfig
+
+FinishReason = Literal["stop", "length"]
+MissReason = Literal["new", "evicted", "routed_away"]
+
+
+class InvalidRequestError(ValueError):
+    """The caller's mistake, with the field that holds it."""
+
+    def __init__(self, field: str, reason: str) -> None:
+        super().__init__(field, reason)
+        self.field = field
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return f"{self.field}: {self.reason}"
+
+
+class QueueFullError(RuntimeError):
+    """Too many requests are waiting. The same request may succeed shortly."""
+
+
+class UnavailableError(RuntimeError):
+    """No engine can serve: it has stopped, failed or not started."""
+
+
+class RequestFailedError(RuntimeError):
+    """The model failed on this request, and the engine goes on serving others."""
+
+
+@dataclass(frozen=True, slots=True)
+class ModelInfo:
+    """What a caller must know of a running engine to build requests for it."""
+
+    fingerprint: str
+    tokens_per_block: int
+    groups: int
+    vocab_size: int
+    max_seq_len: int
+    end_tokens: frozenset[int]
+    # The checkpoint's generation defaults, under the field names of `Sampling`, and `max_tokens`.
+    defaults: dict[str, float]
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """How to choose a token. The choice depends only on these, the logits and the tokens so far."""
+
+    temperature: float = 1.0  # 0 is greedy.
+    top_k: int = 0  # 0 is no limit.
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0  # Counts the prompt and the generated tokens.
+    presence_penalty: float = 0.0  # This and the next count generated tokens only.
+    frequency_penalty: float = 0.0
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    seed: int = 0  # From 0 to 2**64 - 1. The caller draws one when the user gives none.
+
+
+@dataclass(frozen=True, slots=True)
+class CachePolicy:
+    salt: str | None = None
+    store: bool = True
+    retention: KvCacheRetentionConfig | None = None
+    tenant: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class GenerateRequest:
+    """One choice of one prompt. Stop strings are the caller's business: it closes the stream."""
+
+    prompt: list[int]
+    max_tokens: int  # Includes `generated`. 0 only reads the prompt.
+    sampling: Sampling = field(default_factory=Sampling)
+    cache: CachePolicy = field(default_factory=CachePolicy)
+    stop_tokens: frozenset[int] = frozenset()  # The end tokens too, unless they are to be ignored.
+    min_tokens: int = 0  # Stop tokens are banned until this many tokens exist.
+    logprobs: int | None = None  # How many alternatives come with each token's logprob.
+    prompt_logprobs: int | None = None  # The same for the prompt, which then cannot come from the cache.
+    generated: tuple[int, ...] = ()  # What an earlier engine produced, when a stream moves.
+    family: str | None = None  # Requests of one family have the same prompt, and fork from one another.
+
+
+@dataclass(frozen=True, slots=True)
+class ScoreRequest:
+    query: list[int]
+    items: list[list[int]]
+    labels: list[int]
+    apply_softmax: bool = False
+    item_first: bool = False
+    cache: CachePolicy = field(default_factory=CachePolicy)
+
+
+Request = GenerateRequest | ScoreRequest
+
+
+class TokenLogprob(NamedTuple):
+    """From the model's own distribution, before penalties, bias and temperature."""
+
+    token: int
+    logprob: float
+    top: tuple[tuple[int, float], ...] = ()  # Likeliest first.
+
+
+@dataclass(frozen=True, slots=True)
+class CacheReport:
+    replica: str
+    hit_tokens: dict[str, int]  # Always has device, host, disk and peer.
+    miss_reason: MissReason | None
+
+    @property
+    def cached_tokens(self) -> int:
+        return sum(self.hit_tokens.values())
+
+
+@dataclass(slots=True)
+class Update:
+    """What a request has produced since its last update."""
+
+    tokens: list[int] = field(default_factory=list)  # A stop token is included, as the last.
+    logprobs: list[TokenLogprob] = field(default_factory=list)  # One for each token, if asked for.
+    # On the first update, if asked for: one for each prompt token but the first.
+    prompt_logprobs: list[TokenLogprob] = field(default_factory=list)
+    scores: list[list[float]] = field(default_factory=list)  # On a scoring request's only update.
+    report: CacheReport | None = None  # On the first update.
+    finish: FinishReason | None = None  # On the last.
+
+
+class TokenService(Protocol):
+    """One engine, or a cluster of them."""
+
+    @property
+    def info(self) -> ModelInfo: ...
+
+    def stream(self, request: Request) -> AsyncGenerator[Update, None]:
+        """Run a request. Closing the generator, or cancelling its reader, frees the work."""

@@ -1,0 +1,90 @@
+"""One step of the model as plain data: what the scheduler hands a runner, and what comes back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from actors.requests import Sampling, TokenLogprob
+
+
+class PageCopy(NamedTuple):
+    """A copy between two device slots, made before the step computes."""
+
+    group: int
+    source: int
+    target: int
+
+
+@dataclass(frozen=True, slots=True)
+class Draw:
+    """Sample the next token from the span's last row."""
+
+    sampling: Sampling
+    history: Sequence[int]  # The prompt and what was generated. Its length is the new token's position.
+    prompt_tokens: int
+    banned: frozenset[int] = frozenset()
+    logprobs: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Targets:
+    """Read the logprob of `tokens[i]` from the span's row i."""
+
+    tokens: Sequence[int]
+    top: int
+
+
+@dataclass(frozen=True, slots=True)
+class Labels:
+    """Read these labels' probabilities from some rows: among themselves, or over the whole vocabulary."""
+
+    rows: Sequence[int]
+    tokens: Sequence[int]
+    apply_softmax: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Packing:
+    """Items that lie one after another behind a shared prefix, each seeing the prefix and itself alone.
+
+    `positions[i]` belongs to the token at offset `prefix_tokens + i` and counts from 1 within its item, so
+    its RoPE position is `prefix_tokens + positions[i] - 1`. It runs exactly to the span's end, and may
+    begin before the span does, or inside it. The prefix may be empty. No item exceeds 65,535 tokens.
+    """
+
+    prefix_tokens: int
+    positions: Sequence[int]
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """Consecutive new tokens of one sequence. Their KV goes to offsets `start` onward in its pages."""
+
+    tokens: Sequence[int]
+    start: int
+    # For each layer group, the device slot of each block. A table may go on past the span's end, and a
+    # slot may hold anything, NaN included, beyond the tokens written so far.
+    page_tables: Sequence[Sequence[int]]
+    draw: Draw | None = None
+    targets: Targets | None = None
+    labels: Labels | None = None
+    packing: Packing | None = None
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    spans: Sequence[Span]
+    copies: Sequence[PageCopy] = ()
+
+
+@dataclass(slots=True)
+class SpanResult:
+    token: int | None = None
+    logprob: TokenLogprob | None = None
+    target_logprobs: list[TokenLogprob] = field(default_factory=list)
+    scores: list[list[float]] = field(default_factory=list)  # One list for each of `Labels.rows`.
+    error: str | None = None  # This span alone failed, for instance on logits that are not finite.

@@ -1,0 +1,1 @@
+"""What users touch: configuration, the HTTP API and the command line."""

@@ -1,0 +1,1 @@
+"""Which replica gets a request, and what the cluster knows of its pages."""
