@@ -1,0 +1,41 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+TOOLS := .tools
+CUDA := $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo cuda)
+comma := ,
+
+export PATH := $(PATH):$(CURDIR)/$(TOOLS)/bin
+
+.PHONY: serve install test lint redis
+
+serve: $(VENV)/.runtime
+	@exec $(BIN)/saltern serve $(ARGS)
+
+install: $(VENV)/.development
+
+test: install redis
+	$(BIN)/pytest $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+redis:
+	@.ci/get-redis $(TOOLS)
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Saltern needs Python 3.11 or later: set PYTHON")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.runtime: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install -c constraints.txt -e '.$(if $(CUDA),[cuda])'
+	@touch $@
+
+# Without a GPU the tests still drive FlashInfer's Python wrappers, which need none of its CUDA libraries.
+$(VENV)/.development: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install -c constraints.txt -e '.[dev$(if $(CUDA),$(comma)cuda)]'
+	$(BIN)/python -m pip install -c constraints.txt --no-deps flashinfer-python apache-tvm-ffi nvidia-ml-py
+	@touch $@ $(VENV)/.runtime

@@ -1,0 +1,1 @@
+"""The private Ray cluster behind `saltern serve`."""

@@ -1,0 +1,60 @@
+"""The environment that keeps a Ray cluster private to this machine, and cheap while it idles."""
+
+import os
+import secrets
+import site
+import tempfile
+from pathlib import Path
+
+# Ray's sockets lie some 70 characters below the folder, and a socket's path ends at 103 on macOS.
+_LONGEST_PARENT = 12
+
+_OTHER_CLUSTER = ("RAY_ADDRESS", "RAY_AUTH_TOKEN", "RAY_REDIS_ADDRESS", "RAY_GCS_SERVER_PORT")
+
+_PRIVATE = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "",  # Otherwise Ray reports that reports are off.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Otherwise it finds its address by way of a public DNS server.
+    "RAY_SERVE_DEFAULT_HTTP_HOST": "127.0.0.1",
+    "RAY_SERVE_ENABLE_HA_PROXY": "0",
+    "RAY_AUTH_MODE": "token",  # Serve's replicas listen on all interfaces, and the token guards them.
+    "HF_HUB_OFFLINE": "1",  # The model is on disk before Ray starts.
+}
+
+# Nothing reads Ray's metrics or task events here, and they share the cores with the model.
+_FRUGAL = {
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_event_stats": "0",
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",
+    "RAY_DEDUP_LOGS": "0",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Under `uv run`, Ray would build an environment for each worker.
+}
+
+
+def make_folder() -> Path:
+    """A folder for Ray's sockets, logs and token that only this user can read. The caller removes it."""
+    parent = tempfile.gettempdir()
+    return Path(tempfile.mkdtemp(prefix="saltern-", dir=parent if len(parent) <= _LONGEST_PARENT else "/tmp"))
+
+
+def private_environment(folder: Path) -> dict[str, str]:
+    """The environment for a process that will import Ray and start a cluster in `folder`."""
+    # Ray probes the clouds' metadata addresses unless its home holds this file. No flag has that effect.
+    (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
+    token = folder / "token"
+    token.write_text(secrets.token_hex(32))
+    inherited = {name: value for name, value in os.environ.items() if name not in _OTHER_CLUSTER}
+    return {
+        **_FRUGAL,
+        **inherited,
+        **_PRIVATE,
+        "HOME": str(folder),
+        "PYTHONUSERBASE": site.getuserbase(),
+        "RAY_TMPDIR": str(folder),
+        "RAY_AUTH_TOKEN_PATH": str(token),
+    }
