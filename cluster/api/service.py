@@ -1,0 +1,28 @@
+"""What the HTTP API needs of the cluster behind it."""
+
+from collections.abc import AsyncGenerator
+from typing import Any, Protocol
+
+from actors.requests import CachePolicy, TokenService
+from kvcache.events import CacheEvent, PageRecord
+from kvcache.tiers import Tier
+
+
+class ClusterService(TokenService, Protocol):
+    async def ready(self) -> None:
+        """Raise `UnavailableError` until `info` is known."""
+
+    async def healthy(self) -> bool:
+        """True once all replicas have started, and afterwards while any can serve."""
+
+    async def describe(self) -> list[dict[str, Any]]:
+        """The `replicas` of /admin/cluster."""
+
+    async def lookup(self, tokens: list[int], policy: CachePolicy) -> dict[str, list[PageRecord]]:
+        """The leading whole blocks held, by replica id, for the replicas that hold any."""
+
+    async def prefetch(self, tokens: list[int], policy: CachePolicy, tier: Tier) -> dict[str, int]:
+        """Start raising those blocks to `tier`. Returns how many are held, by replica id."""
+
+    def events(self) -> AsyncGenerator[tuple[str, str, CacheEvent | None], None]:
+        """(replica id, epoch, event) from now on. None marks a gap."""
