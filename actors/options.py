@@ -1,0 +1,162 @@
+"""A request's options under their HTTP names. The library and the HTTP API validate with the same models."""
+
+import secrets
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from actors.requests import CachePolicy, InvalidRequestError, ModelInfo, Sampling
+from kvcache.retention import KvCacheRetentionConfig
+
+_SEEDS = 2**64
+# A float32 logit divided by less than this overflows, and the draw is as good as greedy anyway.
+_MIN_TEMPERATURE = 1e-5
+_SAMPLING_FIELDS = (
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+)
+
+# Failing fast keeps a long list of wrong values from becoming as long a list of errors.
+TokenIds = Annotated[list[int], Field(fail_fast=True)]
+
+
+class Options(BaseModel):
+    """Strict about types. A null is the same as leaving the field out."""
+
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, protected_namespaces=())
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, data: Any) -> Any:
+        return {k: v for k, v in data.items() if v is not None} if isinstance(data, dict) else data
+
+    @classmethod
+    def parse(cls, data: Mapping[str, Any]) -> Self:
+        try:
+            return cls.model_validate(data)
+        except ValidationError as invalid:
+            error = invalid.errors(include_url=False, include_input=False)[0]
+        cause = error.get("ctx", {}).get("error")
+        path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in error["loc"])
+        if isinstance(cause, InvalidRequestError):
+            raise InvalidRequestError(f"{path}.{cause.field}".lstrip("."), cause.reason)
+        reason = "unknown option" if error["type"] == "extra_forbidden" else str(cause or error["msg"])
+        raise InvalidRequestError(path.lstrip(".") or "body", reason)
+
+
+class NamespaceOptions(Options):
+    cache_salt: str | None = None
+
+    @field_validator("cache_salt")
+    @classmethod
+    def _not_empty(cls, salt: str) -> str:
+        if not salt:
+            raise ValueError("must not be empty; leave it out to use no salt")
+        return salt
+
+    def policy(self, tenant: str = "") -> CachePolicy:
+        return CachePolicy(salt=self.cache_salt, tenant=tenant)
+
+
+class CacheOptions(NamespaceOptions):
+    """What every request that runs the model takes."""
+
+    cache_store: bool = True
+    kv_cache_retention_config: KvCacheRetentionConfig | None = None
+
+    def policy(self, tenant: str = "") -> CachePolicy:
+        return CachePolicy(self.cache_salt, self.cache_store, self.kv_cache_retention_config, tenant)
+
+
+class ScoreOptions(CacheOptions):
+    label_token_ids: TokenIds = Field(min_length=1)
+    apply_softmax: bool = False
+    item_first: bool = False
+
+
+class GenerateOptions(CacheOptions):
+    """A sampling field that is left out takes the checkpoint's default, or else has no effect."""
+
+    max_tokens: int | None = Field(None, ge=0)
+    min_tokens: int = Field(0, ge=0)
+    n: int = Field(1, ge=1)
+    temperature: float | None = Field(None, ge=0, le=100)
+    top_k: int | None = Field(None, ge=-1)
+    top_p: float | None = Field(None, ge=0, le=1)
+    min_p: float | None = Field(None, ge=0, le=1)
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    presence_penalty: float | None = Field(None, ge=-2, le=2)
+    frequency_penalty: float | None = Field(None, ge=-2, le=2)
+    # JSON's keys are text.
+    logit_bias: dict[Annotated[int, Field(strict=False)], Annotated[float, Field(ge=-100, le=100)]] = {}
+    seed: int | None = Field(None, ge=-(2**63), lt=_SEEDS)
+    stop: list[str] = Field([], fail_fast=True)
+    stop_token_ids: TokenIds = []
+    include_stop_str_in_output: bool = False
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    logprobs: int | None = Field(None, ge=0)
+    echo: bool = False
+
+    @field_validator("stop", mode="before", json_schema_input_type=str | list[str])
+    @classmethod
+    def _stop_list(cls, stop: object) -> object:
+        stops = [stop] if isinstance(stop, str) else stop
+        if isinstance(stops, list) and "" in stops:
+            raise ValueError("a stop string must not be empty")
+        return stops
+
+    def check(self, info: ModelInfo) -> None:
+        """Refuse what this model cannot do, whatever the prompt."""
+        check_tokens(list(self.logit_bias), info, "logit_bias")
+        check_tokens(self.stop_token_ids, info, "stop_token_ids")
+        if self.logprobs is not None and self.logprobs > info.vocab_size:
+            raise InvalidRequestError("logprobs", f"the vocabulary has only {info.vocab_size} tokens")
+        if self.max_tokens == 0 and not self.echo:
+            raise InvalidRequestError("max_tokens", "must be at least 1, unless echo is set")
+
+    def token_budget(self, prompt_tokens: int, info: ModelInfo, default: int | None = None) -> int:
+        """How many tokens may follow a prompt. A default shrinks to fit the context; a request does not."""
+        room = info.max_seq_len - prompt_tokens
+        budget = self.max_tokens
+        if budget is None:
+            wanted = default or int(info.defaults.get("max_tokens", room))
+            budget = min(room, max(wanted, self.min_tokens))
+        elif budget > room:
+            raise InvalidRequestError(
+                "max_tokens",
+                f"the maximum context length is {info.max_seq_len} tokens and the prompt has "
+                f"{prompt_tokens}, so at most {room} can follow",
+            )
+        if self.min_tokens > budget:
+            raise InvalidRequestError("min_tokens", f"is above the {budget} tokens that may be generated")
+        return budget
+
+    def sampling(self, info: ModelInfo, choice: int = 0) -> Sampling:
+        """For one of a prompt's `n` choices."""
+        values: dict[str, Any] = {
+            name: info.defaults[name] for name in _SAMPLING_FIELDS if name in info.defaults
+        }
+        values |= {name: value for name in _SAMPLING_FIELDS if (value := getattr(self, name)) is not None}
+        top_k = int(values.get("top_k", 0))
+        values["top_k"] = top_k if 0 < top_k < info.vocab_size else 0
+        if values.get("temperature", 1) < _MIN_TEMPERATURE or values.get("top_p") == 0:
+            values |= {"temperature": 0.0, "top_p": 1.0}
+        seed = secrets.randbelow(_SEEDS) if self.seed is None else (self.seed + choice) % _SEEDS
+        return Sampling(**values, logit_bias=self.logit_bias, seed=seed)
+
+    def stop_tokens(self, info: ModelInfo) -> frozenset[int]:
+        return frozenset(self.stop_token_ids).union(() if self.ignore_eos else info.end_tokens)
+
+
+def check_tokens(tokens: Sequence[int], info: ModelInfo, field: str) -> None:
+    if tokens and not 0 <= min(tokens) <= max(tokens) < info.vocab_size:
+        raise InvalidRequestError(
+            field, f"holds a token id outside the vocabulary, which runs from 0 to {info.vocab_size - 1}"
+        )

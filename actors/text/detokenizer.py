@@ -1,0 +1,23 @@
+"""Tokens to text, one token at a time."""
+
+import codecs
+
+from actors.text.tokenizer import Tokenizer
+
+_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+
+
+class Detokenizer:
+    """Holds back the bytes of an unfinished character. The cost of a token does not grow with the text."""
+
+    def __init__(self, tokenizer: Tokenizer, *, skip_special_tokens: bool = True) -> None:
+        self._tokenizer = tokenizer
+        self._skipped = tokenizer.special_tokens if skip_special_tokens else frozenset()
+        self._decoder = _Utf8Decoder(errors="replace")
+
+    def push(self, token: int) -> str:
+        return "" if token in self._skipped else self._decoder.decode(self._tokenizer.token_bytes(token))
+
+    def flush(self) -> str:
+        """At the end of the text: U+FFFD, if its last character was cut short."""
+        return self._decoder.decode(b"", final=True)

@@ -1,0 +1,92 @@
+"""From what a caller wrote to tokens that the model can take."""
+
+from typing import Annotated, NamedTuple, TypeGuard
+
+from pydantic import PlainValidator
+
+from actors.options import check_tokens
+from actors.requests import InvalidRequestError, ModelInfo
+from actors.text.messages import Chat
+from actors.text.tokenizer import Tokenizer
+
+Text = str | list[int]  # Text, or its token ids.
+
+
+def _is_tokens(value: object) -> TypeGuard[list[int]]:
+    return isinstance(value, list) and set(map(type, value)) <= {int}
+
+
+def _one_text(value: object) -> Text:
+    if isinstance(value, str) or _is_tokens(value):
+        return value
+    raise ValueError("must be text or a list of token ids")
+
+
+def _many_texts(value: object) -> list[Text]:
+    if isinstance(value, str) or (value and _is_tokens(value)):
+        return [value]
+    if isinstance(value, list) and (set(map(type, value)) <= {str} or all(map(_is_tokens, value))):
+        return value
+    raise ValueError("must be text, a list of token ids, or a list of only one of the two")
+
+
+# A union would report one error for each of its members, and copy the lists to do so.
+OneText = Annotated[Text, PlainValidator(_one_text, json_schema_input_type=Text)]
+ManyTexts = Annotated[
+    list[Text], PlainValidator(_many_texts, json_schema_input_type=Text | list[str] | list[list[int]])
+]
+
+
+class Prompt(NamedTuple):
+    tokens: list[int]
+    text: str | None = None  # As the caller wrote it, if as text.
+    field: str = "prompt"  # Where in the request it came from.
+
+
+class Encoder:
+    """A tokenizer that knows the model's vocabulary and context, and names the field at fault."""
+
+    def __init__(self, tokenizer: Tokenizer, info: ModelInfo) -> None:
+        self.tokenizer = tokenizer
+        self.info = info
+
+    def tokens(self, text: Text, field: str, *, add_special_tokens: bool = False) -> list[int]:
+        """They may be none, or more than the context holds. Text that cannot possibly fit is not encoded."""
+        if not isinstance(text, str):
+            check_tokens(text, self.info, field)
+            return text
+        if len(text) > self.info.max_seq_len * self.tokenizer.longest_token_chars:
+            raise self.too_long(field, f"{len(text)} characters")
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise InvalidRequestError(field, "is not valid Unicode: it holds a lone surrogate") from None
+        tokens = self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        check_tokens(tokens, self.info, field)  # A tokenizer may have added tokens that its model lacks.
+        return tokens
+
+    def prompt(self, text: Text, field: str = "prompt", *, add_special_tokens: bool = True) -> Prompt:
+        tokens = self.tokens(text, field, add_special_tokens=add_special_tokens)
+        if not tokens:
+            raise InvalidRequestError(field, "must not be empty")
+        if len(tokens) > self.info.max_seq_len:
+            raise self.too_long(field, f"{len(tokens)} tokens")
+        return Prompt(tokens, text if isinstance(text, str) else None, field)
+
+    def prompts(self, texts: list[Text], *, add_special_tokens: bool = True) -> list[Prompt]:
+        if not texts:
+            raise InvalidRequestError("prompt", "must not be empty")
+        fields = [f"prompt[{index}]" for index in range(len(texts))] if len(texts) > 1 else ["prompt"]
+        return [
+            self.prompt(text, field, add_special_tokens=add_special_tokens)
+            for text, field in zip(texts, fields, strict=True)
+        ]
+
+    def chat(self, chat: Chat) -> Prompt:
+        # The template writes the special tokens that it wants.
+        return self.prompt(chat.render(self.tokenizer), "messages", add_special_tokens=False)
+
+    def too_long(self, field: str, size: str) -> InvalidRequestError:
+        return InvalidRequestError(
+            field, f"the maximum context length is {self.info.max_seq_len} tokens, and this takes {size}"
+        )

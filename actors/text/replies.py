@@ -1,0 +1,94 @@
+"""What a caller gets back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from actors.requests import CacheReport, FinishReason
+from kvcache.events import PageRecord
+
+
+class Logprob(NamedTuple):
+    token: int
+    logprob: float | None  # None for a prompt's first token, which nothing predicts.
+    top: tuple[tuple[int, float], ...]  # (token, logprob), likeliest first.
+    text_offset: int  # Where the token begins in the choice's text, in characters.
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    prompt_tokens: int
+    completion_tokens: int
+    kv_cache: CacheReport
+
+    @property
+    def cached_tokens(self) -> int:
+        return self.kv_cache.cached_tokens
+
+
+@dataclass(slots=True)
+class Choice:
+    """One continuation of one prompt. In a stream: what was added to it."""
+
+    index: int  # The prompt's index times `n`, plus the choice's own.
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[Logprob] = field(default_factory=list)
+    finish_reason: FinishReason | None = None
+    stop_reason: str | int | None = None  # The stop string, or the one of `stop_token_ids`, that ended it.
+
+    def extend(self, more: "Choice") -> None:
+        self.text += more.text
+        self.token_ids += more.token_ids
+        self.logprobs += more.logprobs
+        self.finish_reason = more.finish_reason
+        self.stop_reason = more.stop_reason
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    choices: list[Choice]
+    usage: Usage
+
+    @property
+    def text(self) -> str:
+        """Of the first choice."""
+        return self.choices[0].text
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """One piece of a stream."""
+
+    choice: Choice
+    usage: Usage | None = None  # On the stream's last chunk.
+
+
+@dataclass(frozen=True, slots=True)
+class Scores:
+    scores: list[list[float]]  # [item][label]
+    usage: Usage
+
+
+@dataclass(frozen=True, slots=True)
+class CachedBlock:
+    tier: str
+    priority: int
+    expires_in_ms: int | None  # None while a request uses the block, or if it has no duration.
+
+    @classmethod
+    def of(cls, page: PageRecord) -> "CachedBlock":
+        seconds = page.retention.expires_in_s
+        return cls(
+            page.tier.label, page.retention.priority, None if seconds is None else round(seconds * 1e3)
+        )
+
+
+def total_report(reports: Sequence[CacheReport]) -> CacheReport:
+    """For any number of prompts: their hits added up, with the first replica and the first miss."""
+    sources = ("device", "host", "disk", "peer")
+    return CacheReport(
+        replica=reports[0].replica if reports else "",
+        hit_tokens={source: sum(report.hit_tokens[source] for report in reports) for source in sources},
+        miss_reason=next((report.miss_reason for report in reports if report.miss_reason), None),
+    )

@@ -1,0 +1,126 @@
+"""A checkpoint's tokenizer and chat template."""
+
+import re
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from actors.requests import InvalidRequestError
+
+if TYPE_CHECKING:
+    from transformers import TokenizersBackend
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_ZERO_WIDTH_SPACE = "\u200b"
+
+
+def _byte_alphabet() -> dict[str, int]:
+    """Byte-level BPE spells a printable byte as itself, and the others in order from U+0100."""
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = sorted(set(range(256)) - set(printable))
+    return {chr(byte): byte for byte in printable} | {chr(256 + i): byte for i, byte in enumerate(others)}
+
+
+_BYTE_OF = _byte_alphabet()
+
+
+class Tokenizer:
+    """Safe to share between threads. Encoding releases the GIL, and belongs off the event loop."""
+
+    def __init__(self, tokenizer: "TokenizersBackend") -> None:
+        self._templates: Any = tokenizer
+        self._backend: Any = tokenizer.backend_tokenizer
+        # A tokenizer.json may carry the settings that it was trained with.
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        added = self._backend.get_added_tokens_decoder()
+        self._special_texts = [token.content for token in added.values() if token.special]
+        self.special_tokens = frozenset(index for index, token in added.items() if token.special)
+        self.longest_token_chars = max(map(len, self._backend.get_vocab()))
+        self._anchor = self.encode("a")[-1:]
+        self._anchor_chars = len(self.decode(self._anchor))
+        self._bytes: dict[int, bytes] = {}
+
+    @classmethod
+    def load(cls, path: Path) -> "Tokenizer":
+        from transformers import AutoTokenizer, TokenizersBackend  # Seconds to import.
+
+        tokenizer = AutoTokenizer.from_pretrained(path, local_files_only=True, trust_remote_code=False)
+        if not isinstance(tokenizer, TokenizersBackend):
+            raise ValueError(f"{path} has no tokenizer that the tokenizers library can run")
+        return cls(tokenizer)
+
+    def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
+        # Of the ways to encode, this one releases the GIL and computes no offsets.
+        (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        tokens: list[int] = encoding.ids
+        return tokens
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        text: str = self._backend.decode(tokens, skip_special_tokens=False)
+        return text
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a token adds in the middle of a text. It may be part of a character."""
+        data = self._bytes.get(token)
+        if data is None:
+            data = self._bytes[token] = self._spell(token)
+        return data
+
+    def _spell(self, token: int) -> bytes:
+        # SentencePiece drops the space that begins a text, so decode behind another token.
+        text = self.decode([*self._anchor, token])[self._anchor_chars :]
+        if "\ufffd" in text:
+            name = self.token_name(token)
+            if match := _BYTE_TOKEN.fullmatch(name):
+                return bytes.fromhex(match[1])
+            if all(char in _BYTE_OF for char in name):
+                return bytes(_BYTE_OF[char] for char in name)
+        return text.encode()
+
+    def token_text(self, token: int) -> str:
+        r"""A token on its own. Part of a character is written as OpenAI does: `bytes:\xe2\x80`."""
+        data = self.token_bytes(token)
+        try:
+            return data.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+    def token_name(self, token: int) -> str:
+        """As in the vocabulary. A model may have more rows than its tokenizer has names."""
+        return self._backend.id_to_token(token) or ""
+
+    def defuse(self, text: str) -> str:
+        """Break up what spells a special token, so that it is encoded as plain text."""
+        return self._special_pattern.sub(lambda match: match[0][0] + _ZERO_WIDTH_SPACE + match[0][1:], text)
+
+    @cached_property
+    def _special_pattern(self) -> re.Pattern[str]:
+        return re.compile("|".join(map(re.escape, self._special_texts)) or "(?!)")
+
+    @property
+    def chat_template(self) -> str | None:
+        return self._templates.get_chat_template() if self._templates.chat_template else None
+
+    def render_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
+        if self.chat_template is None:
+            raise InvalidRequestError("messages", "this model has no chat template; send a prompt instead")
+        try:
+            text: str = self._templates.apply_chat_template(
+                messages,
+                tokenize=False,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                **(variables or {}),
+            )
+        except Exception as error:  # A template is a program, and odd input can make it raise anything.
+            raise InvalidRequestError("messages", f"the chat template refused them: {error}") from None
+        return text

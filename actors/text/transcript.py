@@ -1,0 +1,73 @@
+"""One choice's text, as its tokens arrive."""
+
+from actors.options import GenerateOptions
+from actors.requests import TokenLogprob, Update
+from actors.text.detokenizer import Detokenizer
+from actors.text.prompts import Prompt
+from actors.text.replies import Choice, Logprob
+from actors.text.stops import StopStrings
+from actors.text.tokenizer import Tokenizer
+
+
+class Transcript:
+    """Reads token by token, so that text and usage do not depend on how tokens were grouped into updates."""
+
+    def __init__(self, index: int, prompt: Prompt, options: GenerateOptions, tokenizer: Tokenizer) -> None:
+        self.generated_tokens = 0
+        self._index = index
+        self._options = options
+        self._tokenizer = tokenizer
+        self._to_echo = prompt if options.echo else None
+        self._detokenizer = Detokenizer(tokenizer, skip_special_tokens=options.skip_special_tokens)
+        self._stops = StopStrings(options.stop, include=options.include_stop_str_in_output)
+        self._chars = 0  # Decoded so far, including what is held back.
+
+    def read(self, update: Update) -> Choice:
+        """What the update adds. Once that has a finish reason, the rest of the stream is not wanted."""
+        added = Choice(self._index)
+        if self._to_echo is not None:
+            self._echo(self._to_echo, update.prompt_logprobs, added)
+            self._to_echo = None
+        stop_position = len(update.tokens) - 1 if update.finish == "stop" else None
+        for position, token in enumerate(update.tokens):
+            self.generated_tokens += 1
+            added.token_ids.append(token)
+            if update.logprobs:
+                added.logprobs.append(Logprob(*update.logprobs[position], self._chars))
+            if position == stop_position:
+                added.stop_reason = token if token in self._options.stop_token_ids else None
+            if position != stop_position or self._options.include_stop_str_in_output:
+                self._write(self._detokenizer.push(token), added)
+            if added.finish_reason:
+                return added
+        if update.finish:
+            added.finish_reason = update.finish
+            self._write(self._detokenizer.flush(), added)
+            added.text += self._stops.flush()
+        return added
+
+    def _write(self, piece: str, added: Choice) -> None:
+        self._chars += len(piece)
+        added.text += self._stops.push(piece, armed=self.generated_tokens > self._options.min_tokens)
+        if self._stops.matched is not None:
+            added.finish_reason, added.stop_reason = "stop", self._stops.matched
+
+    def _echo(self, prompt: Prompt, logprobs: list[TokenLogprob], added: Choice) -> None:
+        added.text = self._tokenizer.decode(prompt.tokens) if prompt.text is None else prompt.text
+        self._chars = len(added.text)
+        if self._options.logprobs is not None:
+            first, *offsets = self._offsets(prompt.tokens, added.text)
+            added.logprobs.append(Logprob(prompt.tokens[0], None, (), first))
+            added.logprobs += [Logprob(*each, at) for each, at in zip(logprobs, offsets, strict=True)]
+
+    def _offsets(self, tokens: list[int], text: str) -> list[int]:
+        detokenizer = Detokenizer(self._tokenizer, skip_special_tokens=False)
+        offsets, offset = [], 0
+        for token in tokens:
+            offsets.append(min(offset, len(text)))
+            piece = detokenizer.push(token)
+            if not text.startswith(piece, offset):
+                # The tokenizer added it: a token that begins the text, or SentencePiece's first space.
+                piece = "" if token in self._tokenizer.special_tokens else piece.removeprefix(" ")
+            offset += len(piece)
+        return offsets

@@ -1,0 +1,97 @@
+"""The route table, and the ASGI app built from it. No middleware: it can hide a client's hang-up."""
+
+from pathlib import Path
+from typing import Any
+
+from fastapi import FastAPI
+from pydantic.json_schema import models_json_schema
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+
+from actors.requests import UnavailableError
+from actors.text.rerank import Reranker
+from actors.text.tokenizer import Tokenizer
+from cluster.api import cache, chat, completions, scoring, tokens
+from cluster.api.admin import admin_router
+from cluster.api.discovery import discovery_router
+from cluster.api.endpoint import Endpoint, Served
+from cluster.api.errors import ApiError, error_response, rerank_error
+from cluster.api.service import ClusterService
+from cluster.api.settings import ApiSettings
+
+ENDPOINTS: tuple[Endpoint[Any], ...] = (
+    Endpoint("/v1/completions", completions.CompletionBody, completions.complete),
+    Endpoint("/v1/chat/completions", chat.ChatBody, chat.chat),
+    Endpoint("/v1/score", scoring.ScoreBody, scoring.score_items),
+    Endpoint("/v1/rerank", scoring.RerankBody, scoring.rerank, rerank_error),
+    Endpoint("/v2/rerank", scoring.RerankV2Body, scoring.rerank, rerank_error),
+    Endpoint("/tokenize", tokens.TokenizeBody, tokens.tokenize),
+    Endpoint("/detokenize", tokens.DetokenizeBody, tokens.detokenize),
+    Endpoint("/v1/cache/lookup", cache.LookupBody, cache.lookup),
+    Endpoint("/v1/cache/prefetch", cache.PrefetchBody, cache.prefetch),
+)
+_SCHEMA_REF = "#/components/schemas/{model}"
+
+
+class _App(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        """Endpoints read their own bodies, within the limits, so FastAPI has not seen those models."""
+        if self.openapi_schema:
+            return self.openapi_schema
+        schema = super().openapi()
+        _, bodies = models_json_schema([(e.body, "validation") for e in ENDPOINTS], ref_template=_SCHEMA_REF)
+        schema.setdefault("components", {}).setdefault("schemas", {}).update(bodies["$defs"])
+        return schema
+
+
+def create_app(
+    service: ClusterService,
+    model_path: Path,
+    model_name: str,
+    settings: ApiSettings,
+    *,
+    admin_key: str | None,
+    loopback: bool,
+) -> FastAPI:
+    """Blocks while the tokenizer loads. Raises ValueError if the rerank settings do not suit it."""
+    tokenizer = Tokenizer.load(model_path)
+    rerank = settings.rerank
+    reranker = Reranker(tokenizer, rerank.template, rerank.yes_label, rerank.no_label)
+    served = Served(settings.served_model_name or model_name, service, tokenizer, reranker, settings.limits)
+
+    # The interactive documentation pages would load their scripts from the internet.
+    app = _App(title="Saltern", docs_url=None, redoc_url=None)
+    for endpoint in ENDPOINTS:
+        _add(app, endpoint, served)
+    app.include_router(discovery_router(served))
+    app.include_router(admin_router(service, admin_key, loopback))
+    for kind in (ApiError, UnavailableError, HTTPException):
+        app.add_exception_handler(kind, _refuse)
+    return app
+
+
+def _add(app: FastAPI, endpoint: Endpoint[Any], served: Served) -> None:
+    async def respond(request: Request) -> Response:
+        return await endpoint.respond(served, request)
+
+    schema = {"$ref": _SCHEMA_REF.format(model=endpoint.body.__name__)}
+    app.add_api_route(
+        endpoint.path,
+        respond,
+        methods=["POST"],
+        name=endpoint.handler.__name__,
+        description=endpoint.handler.__doc__,
+        openapi_extra={
+            "requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}
+        },
+    )
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    if not isinstance(error, HTTPException):
+        return error_response(ApiError.of(error))
+    message = f"{request.method} {request.url.path}: {error.detail}"
+    response = error_response(ApiError(error.status_code, message))
+    response.headers.update(error.headers or {})
+    return response

@@ -1,0 +1,100 @@
+"""POST /v1/chat/completions"""
+
+import asyncio
+from typing import Any, Self
+
+from pydantic import ConfigDict, Field, model_validator
+from starlette.responses import Response
+
+from actors.requests import InvalidRequestError
+from actors.text.conversation import Conversation
+from actors.text.messages import Chat
+from actors.text.replies import Choice
+from cluster.api.endpoint import Call
+from cluster.api.generation import GenerationBody, Writer, finite
+
+# Each of these changes the prompt, so the routes that only tokenize messages refuse them too.
+UNSUPPORTED_IN_PROMPT: dict[str, tuple[object, ...]] = {
+    "tools": ([],),
+    "functions": ([],),
+    "documents": ([],),
+    "chat_template": (),
+}
+
+
+class ChatBody(GenerationBody, Chat):
+    model_config = ConfigDict(extra="ignore")
+
+    unsupported = (
+        GenerationBody.unsupported
+        | UNSUPPORTED_IN_PROMPT
+        | {
+            "tool_choice": ("none", "auto"),
+            "function_call": ("none", "auto"),
+            "modalities": (["text"],),
+            "audio": (),
+            "web_search_options": (),
+            "moderation": (),
+            "verbosity": ("medium",),
+            "echo": (False,),
+            "add_special_tokens": (False,),
+        }
+    )
+
+    max_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0)
+
+    @model_validator(mode="after")
+    def _alternatives_need_logprobs(self) -> Self:
+        if self.top_logprobs and not self.logprobs:
+            raise InvalidRequestError("top_logprobs", "needs logprobs to be true")
+        return self
+
+    def as_generation(self) -> GenerationBody:
+        """With the options that this route spells its own way under their common names."""
+        common = {
+            "max_tokens": self.max_completion_tokens or self.max_tokens,
+            "logprobs": self.top_logprobs if self.logprobs else None,
+        }
+        return self.model_copy(update=common)
+
+
+class ChatWriter(Writer):
+    id_prefix = "chatcmpl"
+    reply_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def content(self, choice: Choice, first: bool) -> dict[str, Any]:
+        if not self._body.stream:
+            return {"message": {"role": "assistant", "content": choice.text, "refusal": None}}
+        return {"delta": {"role": "assistant", "content": choice.text} if first else {"content": choice.text}}
+
+    def logprobs(self, choice: Choice) -> dict[str, Any]:
+        content = [
+            self._token(each.token, each.logprob) | {"top_logprobs": [self._token(*top) for top in each.top]}
+            for each in choice.logprobs
+            if each.logprob is not None
+        ]
+        return {"content": content, "refusal": None}
+
+    def _token(self, token: int, logprob: float) -> dict[str, Any]:
+        return {
+            "token": self._tokenizer.token_text(token),
+            "logprob": finite(logprob),
+            "bytes": list(self._tokenizer.token_bytes(token)),
+        }
+
+
+async def chat(call: Call, body: ChatBody) -> Response:
+    """Write the next message of a chat."""
+    prompt = await asyncio.to_thread(call.encoder.chat, body)
+    options = body.as_generation()
+    try:
+        conversation = Conversation(call.served.service, call.encoder, [prompt], options, tenant=call.tenant)
+    except InvalidRequestError as error:
+        if error.field == "max_tokens" and body.max_completion_tokens:
+            raise InvalidRequestError("max_completion_tokens", error.reason) from None
+        raise
+    return await ChatWriter(call, options, conversation).respond()

@@ -1,0 +1,62 @@
+"""POST /v1/completions"""
+
+import asyncio
+from typing import Any
+
+from starlette.responses import Response
+
+from actors.text.conversation import Conversation
+from actors.text.prompts import ManyTexts
+from actors.text.replies import Choice, Logprob
+from cluster.api.endpoint import Call
+from cluster.api.generation import GenerationBody, Writer, finite
+
+_DEFAULT_MAX_TOKENS = 16
+
+
+class CompletionBody(GenerationBody):
+    unsupported = GenerationBody.unsupported | {"suffix": ("",), "prompt_embeds": ()}
+
+    prompt: ManyTexts
+    add_special_tokens: bool = True
+
+
+class CompletionWriter(Writer):
+    id_prefix = "cmpl"
+    reply_object = chunk_object = "text_completion"
+
+    def content(self, choice: Choice, first: bool) -> dict[str, Any]:
+        return {"text": choice.text}
+
+    def logprobs(self, choice: Choice) -> dict[str, Any]:
+        entries = choice.logprobs
+        return {
+            "tokens": [self._tokenizer.token_text(each.token) for each in entries],
+            "token_logprobs": [None if each.logprob is None else finite(each.logprob) for each in entries],
+            "top_logprobs": [self._alternatives(each) for each in entries],
+            "text_offset": [each.text_offset for each in entries],
+        }
+
+    def _alternatives(self, entry: Logprob) -> dict[str, float] | None:
+        """The likeliest tokens, and the chosen one."""
+        if entry.logprob is None:
+            return None
+        top = (*entry.top, (entry.token, entry.logprob))
+        return {self._tokenizer.token_text(token): finite(logprob) for token, logprob in top}
+
+
+async def complete(call: Call, body: CompletionBody) -> Response:
+    """Continue one prompt or several, given as text or as token ids."""
+    encoder = call.encoder
+    prompts = await asyncio.to_thread(
+        encoder.prompts, body.prompt, add_special_tokens=body.add_special_tokens
+    )
+    conversation = Conversation(
+        call.served.service,
+        encoder,
+        prompts,
+        body,
+        tenant=call.tenant,
+        default_max_tokens=_DEFAULT_MAX_TOKENS,
+    )
+    return await CompletionWriter(call, body, conversation).respond()

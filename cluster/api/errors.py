@@ -1,0 +1,63 @@
+"""Exceptions as replies, in the shape of the API that was called."""
+
+import json
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from starlette.responses import Response
+
+from actors.requests import InvalidRequestError, QueueFullError, RequestFailedError, UnavailableError
+
+logger = logging.getLogger(__name__)
+
+_RETRY = {"Retry-After": "1"}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: _RETRY, 503: _RETRY}
+_OPENAI_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str, field: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.message = message
+        self.field = field
+        self.code = code
+
+    @classmethod
+    def of(cls, error: Exception) -> "ApiError":
+        match error:
+            case ApiError():
+                return error
+            case InvalidRequestError():
+                return cls(400, f"{error.field}: {error.reason}", error.field)
+            case QueueFullError():
+                return cls(429, str(error) or "the queue is full", code="queue_full")
+            case UnavailableError():
+                return cls(503, str(error) or "no replica can serve", code="unavailable")
+            case RequestFailedError():
+                return cls(500, str(error), code="request_failed")
+        logger.error("A request failed unexpectedly", exc_info=error)
+        return cls(500, "internal error; the server's log has the cause")
+
+
+ErrorShape = Callable[[ApiError], dict[str, Any]]
+
+
+def openai_error(error: ApiError) -> dict[str, Any]:
+    kind = _OPENAI_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "server_error")
+    return {"error": {"message": error.message, "type": kind, "param": error.field, "code": error.code}}
+
+
+def rerank_error(error: ApiError) -> dict[str, Any]:
+    """Cohere's clients read `message`, and Jina's `detail`."""
+    return {"message": error.message, "detail": error.message} | openai_error(error)
+
+
+def error_json(error: ApiError, shape: ErrorShape) -> bytes:
+    # Escaping to ASCII lets a message quote a caller's lone surrogate.
+    return json.dumps(shape(error)).encode()
+
+
+def error_response(error: ApiError, shape: ErrorShape = openai_error) -> Response:
+    return Response(error_json(error, shape), error.status, _HEADERS.get(error.status), "application/json")

@@ -1,0 +1,84 @@
+"""Replies on the wire, and ending the work when the client hangs up."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Coroutine
+from contextlib import aclosing, suppress
+from typing import Any, TypeVar
+
+from pydantic_core import to_json
+from starlette.requests import ClientDisconnect
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from cluster.api.errors import ApiError, error_json, openai_error
+
+T = TypeVar("T")
+
+
+def json_response(content: object, status: int = 200) -> Response:
+    return Response(to_json(content, inf_nan_mode="null"), status, media_type="application/json")
+
+
+def event(content: object) -> bytes:
+    return b"data: " + to_json(content, inf_nan_mode="null") + b"\n\n"
+
+
+async def while_connected(receive: Receive, work: Coroutine[Any, Any, T]) -> T:
+    """Run `work`, or cancel it and raise ClientDisconnect. The request's body must have been read."""
+
+    async def hang_up() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    working = asyncio.create_task(work)
+    listening = asyncio.create_task(hang_up())
+    try:
+        await asyncio.wait((working, listening), return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        listening.cancel()
+        if working.cancel():
+            await asyncio.wait((working,))
+    if working.cancelled():
+        raise ClientDisconnect
+    return working.result()
+
+
+class EventStream(Response):
+    """Server-sent events.
+
+    Starlette's own streaming response may notice a hang-up only when it next writes, and leaves closing
+    the generator to the garbage collector.
+    """
+
+    media_type = "text/event-stream"
+
+    def __init__(self, first: bytes, rest: AsyncGenerator[bytes, None]) -> None:
+        self.status_code = 200
+        self.background = None
+        self.init_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
+        self._first = first
+        self._rest = rest
+
+    @classmethod
+    async def start(cls, events: AsyncGenerator[bytes, None]) -> "EventStream":
+        """Wait for the first event, so that a refusal still gets its own status."""
+        return cls(await anext(events), events)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with suppress(ClientDisconnect, OSError):
+            async with aclosing(self._rest):
+                await while_connected(receive, self._write(send))
+
+    async def _write(self, send: Send) -> None:
+        await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
+        data: bytes | None = self._first
+        while data is not None:
+            await send({"type": "http.response.body", "body": data, "more_body": True})
+            data = await self._next()
+        await send({"type": "http.response.body", "body": b""})
+
+    async def _next(self) -> bytes | None:
+        try:
+            return await anext(self._rest, None)
+        except Exception as error:  # Too late for a status. Clients raise on an event that holds an error.
+            return b"data: " + error_json(ApiError.of(error), openai_error) + b"\n\n"
