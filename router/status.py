@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from pydantic import TypeAdapter
+
 
 @dataclass(frozen=True, slots=True)
 class TierUsage:
@@ -32,3 +34,13 @@ class ReplicaStatus:
     tiers: dict[str, TierUsage]  # By `Tier.label`.
     speeds: Speeds
     counters: dict[str, int] = field(default_factory=dict)  # Totals since the start, such as disk_errors.
+
+    def encode(self) -> bytes:
+        return _CODEC.dump_json(self)
+
+    @staticmethod
+    def decode(data: bytes) -> "ReplicaStatus":
+        return _CODEC.validate_json(data)
+
+
+_CODEC = TypeAdapter(ReplicaStatus)

@@ -1,0 +1,46 @@
+"""Seconds per token of computing and loading, from the speeds that replicas measure."""
+
+from collections.abc import Collection
+from statistics import median
+from typing import NamedTuple
+
+from router.status import Speeds
+
+# With no measurement at all, only the ratios between replicas matter, and those are all 1.
+_UNMEASURED = Speeds(step_s=0.01, compute_tokens_per_s=1000.0)
+# A source that nobody has measured is taken to beat computing, so that it gets used and measured.
+_UNMEASURED_LOAD_SPEEDUP = 10
+_SOURCES = ("host", "disk", "peer")
+
+
+class Costs(NamedTuple):
+    step_s: float
+    compute_s: float  # This and the rest are per token.
+    host_s: float
+    disk_s: float
+    peer_s: float
+
+
+def typical_costs(speeds: Collection[Speeds]) -> Costs:
+    """The median over replicas."""
+    measured = [each for each in speeds if each.compute_tokens_per_s > 0] or [_UNMEASURED]
+    compute = median(each.compute_tokens_per_s for each in measured)
+    loads = (
+        median(
+            [rate for each in measured if (rate := each.load_tokens_per_s.get(source, 0)) > 0]
+            or [compute * _UNMEASURED_LOAD_SPEEDUP]
+        )
+        for source in _SOURCES
+    )
+    return Costs(median(each.step_s for each in measured), 1 / compute, *(1 / rate for rate in loads))
+
+
+def busy_costs(speeds: Speeds, typical: Costs) -> Costs:
+    """A replica's own figures, where they are worse than the typical.
+
+    An idle replica is priced at the typical ones. Its own are old, and one unlucky measurement would
+    keep requests away, and with them the next measurement.
+    """
+    rates = (speeds.compute_tokens_per_s, *(speeds.load_tokens_per_s.get(source, 0) for source in _SOURCES))
+    own = (speeds.step_s, *(1 / rate if rate > 0 else 0.0 for rate in rates))
+    return Costs(*map(max, own, typical))

@@ -1,0 +1,27 @@
+"""What every store of the index does."""
+
+from typing import Protocol
+
+from router.records import Batch, Member, PageEntry, PageId, Position, Receipt
+
+
+class IndexStore(Protocol):
+    """Any call may fail or hang while the store is away, and every call is safe to repeat."""
+
+    async def publish(self, batch: Batch) -> Receipt:
+        """Apply a batch once, renew the replica's lease, and return the verdicts that are due to it."""
+
+    async def read(self, positions: dict[str, Position]) -> list[Member]:
+        """The live replicas, each with its moves since the reader's position."""
+
+    async def scan(self, replica: str, cursor: int) -> tuple[int, bytes]:
+        """The next cursor, and some of a replica's pages as moves. The cursor starts and ends at 0."""
+
+    async def describe(self, pages: list[PageId]) -> list[PageEntry]:
+        """Where pages lie and how they are retained. Changes nothing."""
+
+    async def leave(self, replica: str) -> None:
+        """Forget a replica now, without waiting for its lease to end."""
+
+    async def close(self) -> None:
+        """Release this client's connections."""

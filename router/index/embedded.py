@@ -1,0 +1,33 @@
+"""The index without Redis: one process holds it for the whole cluster."""
+
+import time
+from collections.abc import Callable
+
+from router.ledger import Ledger
+from router.records import LEASE_S, Batch, Member, PageEntry, PageId, Position, Receipt
+
+
+class EmbeddedStore:
+    """An `IndexStore`. Its arguments and results are plain data, so it can be hosted as an actor."""
+
+    def __init__(self, *, lease_s: float = LEASE_S, clock: Callable[[], float] = time.monotonic) -> None:
+        self._ledger = Ledger(lease_s)
+        self._clock = clock
+
+    async def publish(self, batch: Batch) -> Receipt:
+        return self._ledger.publish(batch, self._clock())
+
+    async def read(self, positions: dict[str, Position]) -> list[Member]:
+        return self._ledger.read(positions, self._clock())
+
+    async def scan(self, replica: str, cursor: int) -> tuple[int, bytes]:
+        return 0, self._ledger.scan(replica)
+
+    async def describe(self, pages: list[PageId]) -> list[PageEntry]:
+        return self._ledger.describe(pages, self._clock())
+
+    async def leave(self, replica: str) -> None:
+        self._ledger.leave(replica, self._clock())
+
+    async def close(self) -> None:
+        """There is no connection to release."""

@@ -1,0 +1,2 @@
+forget(ARGV[2])
+return 1

@@ -1,0 +1,111 @@
+"""The index in Redis. Each call is one Lua script, so Redis orders claims and supplies the clock."""
+
+import struct
+from importlib.resources import files
+from typing import Any
+from urllib.parse import quote
+
+from redis.asyncio import Redis
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+
+from kvcache.retention import DEFAULT_PRIORITY, Retention
+from kvcache.tiers import Tier
+from router.records import (
+    BATCH_ITEMS,
+    LEASE_S,
+    LOG_BATCHES,
+    PAGE_ID_BYTES,
+    Batch,
+    Member,
+    Note,
+    PageEntry,
+    PageId,
+    Position,
+    Receipt,
+)
+
+FORMAT_VERSION = 1
+_TIMEOUT_S = 2.0
+_NONE = -1  # In place of a priority or a time that is not set.
+_NOTE = struct.Struct(f"<B{PAGE_ID_BYTES}sbdd")
+_RETENTION = struct.Struct("<bdd")
+_CONSTANTS = {
+    "PAGE_ID_BYTES": PAGE_ID_BYTES,
+    "BATCH_ITEMS": BATCH_ITEMS,
+    "LOG_BATCHES": LOG_BATCHES,
+    "DEFAULT_PRIORITY": DEFAULT_PRIORITY,
+    "NONE": _NONE,
+}
+
+
+class RedisStore:
+    """An `IndexStore`. The URL carries the password and TLS settings; `scope` names the deployment."""
+
+    def __init__(self, url: str, scope: str, *, lease_s: float = LEASE_S) -> None:
+        self._redis = Redis.from_url(
+            url,
+            socket_timeout=_TIMEOUT_S,
+            socket_connect_timeout=_TIMEOUT_S,
+            retry=Retry(NoBackoff(), 1),  # Enough to replace a connection that a restart has broken.
+        )
+        self._prefix = f"saltern:v{FORMAT_VERSION}:{{{quote(scope, safe='')}}}:"
+        self._lease_s = lease_s
+        self._scripts = {
+            name: self._redis.register_script(_source(name))
+            for name in ("publish", "read", "describe", "leave")
+        }
+
+    async def publish(self, batch: Batch) -> Receipt:
+        notes = b"".join(map(_pack_note, batch.notes))
+        accepted, pages, verdicts = await self._run(
+            "publish", batch.replica, batch.session, batch.number, batch.moves, notes, batch.status
+        )
+        return Receipt(bool(accepted), dict(zip(pages, map(_unpack_retention, verdicts), strict=True)))
+
+    async def read(self, positions: dict[str, Position]) -> list[Member]:
+        arguments = [part for name, position in positions.items() for part in (name, *position)]
+        rows = await self._run("read", *arguments)
+        return [
+            Member(
+                name.decode(), Position(session.decode(), entries), moves if known else None, status, ms / 1e3
+            )
+            for name, session, entries, known, moves, status, ms in rows
+        ]
+
+    async def scan(self, replica: str, cursor: int) -> tuple[int, bytes]:
+        tiers: Any
+        cursor, tiers = await self._redis.hscan(f"{self._prefix}pages:{replica}", cursor, count=BATCH_ITEMS)
+        return cursor, b"".join(page + tier for page, tier in tiers.items())
+
+    async def describe(self, pages: list[PageId]) -> list[PageEntry]:
+        entries = []
+        for start in range(0, len(pages), BATCH_ITEMS):
+            for retention, holders in await self._run("describe", *pages[start : start + BATCH_ITEMS]):
+                tiers = {name.decode(): Tier(tier) for name, tier in holders}
+                entries.append(PageEntry(tiers, _unpack_retention(retention)))
+        return entries
+
+    async def leave(self, replica: str) -> None:
+        await self._run("leave", replica)
+
+    async def close(self) -> None:
+        await self._redis.aclose()
+
+    async def _run(self, script: str, *arguments: str | bytes | int) -> Any:
+        return await self._scripts[script](keys=[self._prefix], args=[self._lease_s, *arguments])
+
+
+def _source(name: str) -> str:
+    folder = files(__package__)
+    constants = "".join(f"local {constant} = {value}\n" for constant, value in _CONSTANTS.items())
+    return constants + (folder / "shared.lua").read_text() + (folder / f"{name}.lua").read_text()
+
+
+def _pack_note(note: Note) -> bytes:
+    return _NOTE.pack(*(_NONE if field is None else field for field in note))
+
+
+def _unpack_retention(packed: bytes) -> Retention:
+    priority, *times = _RETENTION.unpack(packed)
+    return Retention(priority, *(None if time == _NONE else time for time in times))

@@ -1,0 +1,251 @@
+"""Ranks replicas for a request by the seconds that it is expected to wait for its first token."""
+
+from collections import OrderedDict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from math import inf
+from typing import Literal, NamedTuple
+
+from kvcache.keys import Key
+from kvcache.tiers import Tier
+from router.cost import Costs, busy_costs, typical_costs
+from router.load import Booking, Load
+from router.mirror import Match, Mirror
+
+Policy = Literal["cost", "round-robin", "least-load"]
+
+_MAX_REMEMBERED = 4096
+_FORGET_REPLICA_S = 60.0
+_DECODE_SAMPLES = 16  # The span of the running mean of decoding time.
+_NO_MATCH = Match()
+_DEVICE = Tier.DEVICE.label
+
+
+class Fetch(NamedTuple):
+    peer: str
+    blocks: range
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Route:
+    """All but `replicas` speaks of the first replica."""
+
+    replicas: tuple[str, ...]  # Best first. Empty while no replica is known.
+    hit_blocks: int = 0  # Expected from its own tiers.
+    fetch: Fetch | None = None
+    routed_away: bool = False  # Another replica holds more of the prompt than this one will reuse.
+    expected_s: float = 0.0
+    _booking: Booking | None = field(default=None, repr=False)
+
+
+class _Offer(NamedTuple):
+    """What one replica would make of a request. Offers sort best first."""
+
+    suspect: bool
+    cost_s: float
+    evicts: bool
+    assigned_tokens: int
+    replica: str
+    delay_s: float  # Before the request's own work starts.
+    work_s: float
+    hit_blocks: int
+    reused_blocks: int  # With those from a peer.
+
+
+class Router:
+    """One for each ingress. Every route must be closed by `finish` or `fail`."""
+
+    def __init__(
+        self,
+        mirror: Mirror,
+        policy: Policy = "cost",
+        *,
+        tokens_per_block: int,
+        groups: int = 1,
+        peer_fetch: bool = True,
+    ) -> None:
+        self._mirror = mirror
+        self._policy = policy
+        self._tokens_per_block = tokens_per_block
+        self._groups = groups
+        self._peer_fetch = peer_fetch and policy == "cost"
+        self._loads: dict[str, Load] = {}
+        self._version = -1
+        self._typical = typical_costs(())
+        self._costs: dict[str, Costs] = {}
+        self._decode_s = 0.0
+        self._turn = 0
+        self._regrets: OrderedDict[Key, float] = OrderedDict()
+
+    def route(
+        self,
+        keys: Sequence[Key],
+        prompt_tokens: int,
+        now: float,
+        *,
+        max_tokens: int = 1,
+        store: bool = True,
+        among: Collection[str] | None = None,
+        exclude: Collection[str] = (),
+    ) -> Route:
+        """Rank the replicas, and book the request on the first.
+
+        `keys` are the prompt's whole blocks; pass none if the request cannot reuse. `store` is whether it
+        leaves its pages behind. `among` names the live replicas, for a caller that knows better than the mirror.
+        """
+        names = [name for name in (self._mirror.replicas if among is None else among) if name not in exclude]
+        if not names:
+            return Route(())
+        self._refresh(names, now)
+        matches = self._match(keys)
+        held = {name: self._loads[name].promised(keys, matches.get(name, _NO_MATCH).blocks) for name in names}
+        peer = max(names, key=lambda name: 0 if self._is_suspect(name) else held[name][0])
+        peer_blocks = 0 if self._is_suspect(peer) else held[peer][0]
+        source = matches.get(peer, _NO_MATCH)._replace(blocks=peer_blocks if self._peer_fetch else 0)
+        offers = [
+            self._offer(name, matches.get(name, _NO_MATCH), held[name][1], source, prompt_tokens, now)
+            for name in names
+        ]
+        ranked = self._rank(offers)
+        if self._policy == "cost" and held[ranked[0].replica][0]:
+            self._spread(ranked, keys[held[ranked[0].replica][0] - 1], max_tokens)
+
+        best = ranked[0]
+        tokens = max(1, prompt_tokens - best.reused_blocks * self._tokens_per_block)
+        booking = Booking(
+            best.replica, keys[held[best.replica][0] :] if store else (), tokens, best.work_s, now
+        )
+        self._loads[best.replica].book(booking)
+        fetched = range(best.hit_blocks, best.reused_blocks)
+        return Route(
+            replicas=tuple(offer.replica for offer in ranked),
+            hit_blocks=best.hit_blocks,
+            fetch=Fetch(peer, fetched) if fetched else None,
+            routed_away=peer_blocks > best.reused_blocks,
+            expected_s=best.delay_s + best.work_s,
+            _booking=booking,
+        )
+
+    def first_token(self, route: Route, now: float, replica: str | None = None) -> None:
+        """`replica` is the one that answered, in case it is not the first of the route."""
+        booking = route._booking
+        if booking is None or booking.ended_at < inf or booking.first_token_at < inf:
+            return
+        if replica is not None and replica != booking.replica:
+            self._loads[booking.replica].cancel(booking, now)
+            self._refresh([replica], now)
+            booking.replica = replica
+            self._loads[replica].book(booking)
+        self._loads[booking.replica].first_token(booking, now)
+
+    def finish(self, route: Route, now: float) -> None:
+        """The request has ended or was given up. Only the first `finish` or `fail` of a route counts."""
+        booking = route._booking
+        if booking is None or booking.ended_at < inf:
+            return
+        self._loads[booking.replica].end(booking, now)
+        if booking.first_token_at < inf:
+            self._decode_s += (now - booking.first_token_at - self._decode_s) / _DECODE_SAMPLES
+
+    def fail(self, route: Route, now: float) -> None:
+        """The request's replica has failed. It ranks last until it is heard from again."""
+        if route._booking is not None and route._booking.ended_at == inf:
+            self._loads[route._booking.replica].failed_at = now
+        self.finish(route, now)
+
+    def _refresh(self, names: list[str], now: float) -> None:
+        views = self._mirror.replicas
+        if added := [name for name in names if name not in self._loads]:
+            # A newcomer starts level with the rest, or it would win every tie for as long as they have run.
+            level = min((load.assigned_tokens for load in self._loads.values()), default=0)
+            self._loads.update((name, Load(level)) for name in added)
+        elif self._version == self._mirror.version:
+            return
+        self._version = self._mirror.version
+        self._typical = typical = typical_costs([view.status.speeds for view in views.values()])
+        self._costs = {name: busy_costs(view.status.speeds, typical) for name, view in views.items()}
+        for name, load in list(self._loads.items()):
+            if name not in views and name not in names and load.unused_since(now - _FORGET_REPLICA_S):
+                del self._loads[name]
+            else:
+                load.hear(views.get(name), 1 / self._costs.get(name, typical).compute_s)
+
+    def _match(self, keys: Sequence[Key]) -> dict[str, Match]:
+        """A block counts only where every layer group has its page."""
+        matches = self._mirror.match(keys)
+        for group in range(1, self._groups):
+            others = self._mirror.match(keys, group)
+            matches = {name: min(match, others[name]) for name, match in matches.items() if name in others}
+        return matches
+
+    def _is_suspect(self, name: str) -> bool:
+        failed_at = self._loads[name].failed_at
+        if failed_at == -inf:
+            return False
+        view = self._mirror.replicas.get(name)
+        return view is None or view.status_at <= failed_at
+
+    def _offer(
+        self, name: str, match: Match, hit_blocks: int, source: Match, prompt_tokens: int, now: float
+    ) -> _Offer:
+        load, size = self._loads[name], self._tokens_per_block
+        costs = self._costs.get(name, self._typical) if load.requests else self._typical
+        step_s, compute_s, host_s, disk_s, peer_s = costs
+        work_s = size * (match.host_blocks * host_s + match.disk_blocks * disk_s)
+        reused_blocks = hit_blocks
+        if (missing := source.blocks - hit_blocks) > 0:
+            disk_blocks = min(missing, source.disk_blocks)  # Tails go down to disk first.
+            fetch_s = size * (missing * peer_s + disk_blocks * disk_s)
+            if fetch_s + step_s < size * missing * compute_s:  # An import waits for a step to end.
+                work_s, reused_blocks = work_s + fetch_s, source.blocks
+        work_s += max(1, prompt_tokens - reused_blocks * size) * compute_s
+
+        delay_s, evicts = 0.0, False
+        if load.requests:
+            delay_s = load.wait_s(now) + step_s + load.requests * compute_s
+        if view := self._mirror.replicas.get(name):
+            device = view.status.tiers[_DEVICE]
+            slots = (
+                prompt_tokens // size - hit_blocks + match.host_blocks + match.disk_blocks
+            ) * self._groups
+            evicts = slots > device.free
+            batch = view.status.max_batch_size
+            if load.requests >= batch or (load.requests and slots > device.free + device.evictable):
+                # It starts only when others end, and they end at a rate of `batch` in one decoding time.
+                delay_s += self._decode_s * (max(0, load.requests - batch) + 1) / min(batch, load.requests)
+        # Work counts twice: this request waits for it, and so does the next one on that replica.
+        cost_s = round(delay_s + 2 * work_s, 9)
+        suspect = self._is_suspect(name)
+        return _Offer(
+            suspect, cost_s, evicts, load.assigned_tokens, name, delay_s, work_s, hit_blocks, reused_blocks
+        )
+
+    def _rank(self, offers: list[_Offer]) -> list[_Offer]:
+        if self._policy == "cost":
+            return sorted(offers)
+        offers.sort(key=lambda offer: offer.replica)
+        turn, self._turn = self._turn % len(offers), self._turn + 1
+        rotated = offers[turn:] + offers[:turn]
+        if self._policy == "round-robin":
+            return sorted(rotated, key=lambda offer: offer.suspect)
+        return sorted(rotated, key=lambda offer: (offer.suspect, self._loads[offer.replica].requests))
+
+    def _spread(self, ranked: list[_Offer], prefix: Key, max_tokens: int) -> None:
+        """Copy a prefix to the calmest replica once its requests have lost as much time as that costs.
+
+        No single request gains from paying for the copy, though all the later ones do.
+        """
+        best = ranked[0]
+        calm = min(ranked, key=lambda offer: (offer.suspect, offer.delay_s))
+        if calm.work_s <= best.work_s or calm.delay_s >= best.delay_s:
+            return
+        regret_s = self._regrets.pop(prefix, 0.0)
+        if regret_s >= calm.cost_s - best.cost_s:
+            ranked.insert(0, ranked.pop(ranked.index(calm)))
+            return
+        # Each request that shares the replica adds a token to every step of this one's decoding.
+        sharers = max(0, self._loads[best.replica].requests - self._loads[calm.replica].requests)
+        slowed_s = min(self._decode_s, max_tokens * sharers * self._typical.compute_s)
+        self._regrets[prefix] = regret_s + best.delay_s - calm.delay_s + slowed_s
+        if len(self._regrets) > _MAX_REMEMBERED:
+            self._regrets.popitem(last=False)
