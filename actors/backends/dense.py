@@ -1,0 +1,75 @@
+"""Everything but attention, in plain torch, for the backends that differ only in that."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from actors.backends.batch import Batch, Ints
+from actors.backends.interface import AttentionGroup, Forward, Matrix, Norm
+
+
+class DenseOps:
+    def __init__(
+        self,
+        groups: Sequence[AttentionGroup],
+        tokens_per_block: int,
+        device: torch.device,
+        dtype: torch.dtype,
+    ) -> None:
+        self.device = device
+        self.dtype = dtype
+        self._groups = groups
+        self._tokens_per_block = tokens_per_block
+        self._pools: Sequence[Tensor] = ()
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+        outputs, inputs = weight.shape
+        bias = None if bias is None else bias.to(self.device, self.dtype)
+        return Matrix(weight.to(self.device, self.dtype), bias, inputs, outputs // 2 if gated else outputs)
+
+    def attach(self, pools: Sequence[Tensor]) -> None:
+        self._pools = pools
+
+    def plan(self, batch: Batch) -> None:
+        self._positions = self._upload(batch.positions)
+        self._row_slots = [self._upload(table[batch.blocks]).long() for table in batch.tables]
+        self._row_places = self._upload(batch.offsets % self._tokens_per_block).long()
+
+    def capture(self, forward: Forward) -> Forward:
+        return forward
+
+    def rows(self, matrix: Matrix, indices: Tensor) -> Tensor:
+        return functional.embedding(indices, matrix.weight)
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        return functional.rms_norm(x, norm.weight.shape, norm.weight, norm.epsilon)
+
+    def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
+        y = functional.linear(x, matrix.weight, matrix.bias)
+        return y if residual is None else residual.add_(y)
+
+    def gated(self, x: Tensor, matrix: Matrix) -> Tensor:
+        gate, up = self.linear(x, matrix).chunk(2, dim=1)
+        return functional.silu(gate) * up
+
+    def rotate(self, qkv: Tensor, table: Tensor, group: int) -> Tensor:
+        shape = self._groups[group]
+        heads = qkv.view(len(qkv), -1, shape.head_dim)[:, : shape.query_heads + shape.kv_heads]
+        cos, sin = table[self._positions].unsqueeze(1).chunk(2, dim=2)
+        first, second = heads.chunk(2, dim=2)
+        heads.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], dim=2))
+        return qkv
+
+    def _store(self, qkv: Tensor, group: int, layer: int) -> tuple[Tensor, Tensor]:
+        """Write the keys and values. Returns the [rows, heads, dim] queries and the layer's pages."""
+        shape = self._groups[group]
+        heads = qkv.view(len(qkv), -1, shape.head_dim)
+        pages = self._pools[group][:, layer]
+        keys_and_values = heads[:, shape.query_heads :].unflatten(1, (2, shape.kv_heads))
+        pages[self._row_slots[group], :, self._row_places] = keys_and_values
+        return heads[:, : shape.query_heads], pages
+
+    def _upload(self, values: Ints) -> Tensor:
+        return torch.from_numpy(values).to(self.device, non_blocking=True)

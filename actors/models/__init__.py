@@ -1,0 +1,1 @@
+"""Checkpoints, and the architectures that Saltern runs."""

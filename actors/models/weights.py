@@ -1,0 +1,63 @@
+"""The tensors of a checkpoint, read one at a time."""
+
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+import xxhash
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from actors.models.checkpoint import Checkpoint, ModelError
+
+FLOAT_TYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+class Weights:
+    """Reads tensors by name, rounded to `dtype` if there is one."""
+
+    def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype | None) -> None:
+        self._model = checkpoint.name
+        self._dtype = dtype
+        self._files: dict[str, Path] = {}
+        for file in checkpoint.weight_files:
+            try:
+                with safe_open(file, framework="pt") as tensors:
+                    self._files.update(dict.fromkeys(tensors.keys(), file))
+            except (OSError, SafetensorError) as error:
+                raise ModelError(f"cannot read {file.name} of {self._model}: {error}") from None
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._files
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        if name not in self:
+            raise ModelError(f"{self._model} lacks the tensor {name}")
+        tensor = self._mapped(name)
+        if tensor.dtype not in FLOAT_TYPES.values():
+            raise ModelError(
+                f"{name} of {self._model} is {tensor.dtype}; quantized weights are not supported"
+            )
+        if tensor.shape != shape:
+            raise ModelError(
+                f"{name} of {self._model} has the shape {tuple(tensor.shape)}, but config.json implies {shape}"
+            )
+        return tensor.to(self._dtype or tensor.dtype, copy=True)
+
+    def digest(self, threads: int) -> str:
+        """A hash of every byte of every tensor, however they are sharded. It runs at the speed of memory."""
+        with ThreadPoolExecutor(threads) as pool:
+            return xxhash.xxh3_128_hexdigest(
+                "\n".join(pool.map(self._describe, sorted(self._files))).encode()
+            )
+
+    def _describe(self, name: str) -> str:
+        tensor = self._mapped(name)
+        contents = xxhash.xxh3_128_hexdigest(tensor.flatten().view(torch.uint8).numpy().data)
+        return f"{name} {tensor.dtype} {tuple(tensor.shape)} {contents}"
+
+    def _mapped(self, name: str) -> Tensor:
+        # A mapping for each tensor, so that the file's pages leave this process as soon as they are used.
+        with safe_open(self._files[name], framework="pt") as tensors:
+            tensor: Tensor = tensors.get_tensor(name)
+        return tensor

@@ -1,0 +1,124 @@
+"""Runs steps on a loaded model."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from actors.backends.batch import Batch, Ints, Kind
+from actors.backends.interface import Backend
+from actors.backends.reference import ReferenceBackend
+from actors.backends.threads import usable_cpus
+from actors.config import EngineConfig
+from actors.models.checkpoint import Checkpoint
+from actors.models.layout import ModelLayout
+from actors.models.llama import Llama
+from actors.models.readout import Readout
+from actors.models.weights import Weights
+from actors.profiling import marked
+from actors.step import PageCopy, SpanResult, Step
+
+__all__ = ["ModelLayout", "ModelRunner"]
+
+logger = logging.getLogger(__name__)
+
+# Change it with the order of a page's contents, so that stored pages of the old order are never read.
+_PAGE_LAYOUT = "layers, key or value, tokens, heads, dim"
+
+
+class ModelRunner:
+    """A model's weights on their device. One thread at a time may use it."""
+
+    def __init__(self, checkpoint: Checkpoint, config: EngineConfig, *, threads: int | None = None) -> None:
+        threads = min(threads or usable_cpus(), usable_cpus())
+        self.layout = layout = ModelLayout.of(checkpoint, config)
+        self.end_tokens = frozenset(token for token in checkpoint.end_tokens if token < layout.vocab_size)
+        self.defaults = checkpoint.defaults
+        self._tokens_per_block = config.kv_cache.tokens_per_block
+        self._pages: Sequence[Tensor] = ()
+
+        weights = Weights(checkpoint, layout.weight_dtype)
+        self._ops = _create_backend(layout, self._tokens_per_block, threads)
+        self.device = self._ops.device
+        model = Llama(layout.architecture, weights, self._ops, layout.context_tokens)
+        self._forward = self._ops.capture(model.forward)
+        self._readout = Readout(self._ops, model.head)
+        self.fingerprint = _fingerprint(layout, weights.digest(threads), self._tokens_per_block)
+
+    def attach(self, pages: Sequence[Tensor]) -> None:
+        """Compute with these pages: for each group, uint8 [slots, page_bytes] on the runner's device."""
+        pools = [
+            pool.view(self.layout.dtype).view(len(pool), *group.page_shape(self._tokens_per_block))
+            for pool, group in zip(pages, self.layout.attention, strict=True)
+        ]
+        self._ops.attach(pools)
+        self._pages = list(pages)
+
+    def free_device_bytes(self, max_num_tokens: int, max_batch_size: int) -> int | None:
+        """The GPU memory that the largest steps leave for pages. None without a GPU."""
+        return None
+
+    @torch.inference_mode()
+    def run(self, step: Step) -> list[SpanResult]:
+        """Make the step's copies, compute its spans, and return a result for each span, in order."""
+        if step.copies:
+            with marked("copy pages"):
+                for copy in step.copies:
+                    self._copy(copy)
+        if not step.spans:
+            return []
+        with marked("plan"):
+            order = sorted(range(len(step.spans)), key=lambda index: Kind.of(step.spans[index]))
+            batch = Batch.of([step.spans[index] for index in order], self._tokens_per_block)
+            self._check(batch)
+            self._ops.plan(batch)
+        with marked("forward"):
+            hidden = self._forward(torch.from_numpy(batch.tokens).to(self.device, non_blocking=True))
+        with marked("sample"):
+            results = dict(zip(order, self._readout.read(hidden, batch), strict=True))
+        return [results[index] for index in range(len(order))]
+
+    def _copy(self, copy: PageCopy) -> None:
+        pool = self._pages[copy.group]
+        # numpy wakes none of torch's threads, which would go on spinning beside the kernels' own.
+        pages = pool.numpy() if pool.is_cpu else pool
+        pages[copy.target] = pages[copy.source]
+
+    def _check(self, batch: Batch) -> None:
+        """Kernels trust their indices, so a wrong one must stop here."""
+        if not np.diff(batch.row_starts).all():
+            raise ValueError("a span has no tokens")
+        _check_range("token", batch.tokens, self.layout.vocab_size)
+        _check_range("position", batch.positions, self.layout.context_tokens)
+        if len(batch.tables) != len(self._pages):
+            raise ValueError(
+                f"a step has {len(batch.tables)} page tables for {len(self._pages)} attached pools"
+            )
+        for table, pool in zip(batch.tables, self._pages, strict=True):
+            _check_range("slot", table, len(pool))
+
+
+def _check_range(name: str, values: Ints, end: int) -> None:
+    if values.min() < 0 or values.max() >= end:
+        raise ValueError(f"a step has a {name} outside [0, {end})")
+
+
+def _create_backend(layout: ModelLayout, tokens_per_block: int, threads: int) -> Backend:
+    return ReferenceBackend(layout.attention, tokens_per_block, threads)
+
+
+def _fingerprint(layout: ModelLayout, weights_digest: str, tokens_per_block: int) -> str:
+    architecture = layout.architecture
+    facts = {
+        "weights": [weights_digest, str(layout.weight_dtype)],
+        "attention": [[g.layers, g.query_heads, g.kv_heads, g.head_dim, g.scale] for g in layout.attention],
+        # YaRN and LongRoPE take their factor from the context length when it is not given.
+        "rope": [architecture.rope_parameters, layout.max_position_tokens],
+        "layers": [architecture.rms_norm_eps, architecture.attention_bias, architecture.mlp_bias],
+        "pages": [_PAGE_LAYOUT, str(layout.dtype), tokens_per_block],
+    }
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]

@@ -1,0 +1,57 @@
+"""Drives a ModelRunner by hand, over scattered slots of a pool that starts full of NaN."""
+
+import random
+
+import torch
+
+from actors.config import EngineConfig
+from actors.models.checkpoint import Checkpoint
+from actors.runner import ModelRunner
+from actors.step import Labels, Span, Step
+from kvcache.groups import blocks_for
+
+
+def random_tokens(count, seed=0, vocab_size=256):
+    return random.Random(seed).choices(range(vocab_size), k=count)
+
+
+class Harness:
+    def __init__(self, model, backend, *, tokens_per_block=16, slots=128, threads=None, **settings):
+        config = EngineConfig(
+            model=str(model), backend=backend, kv_cache={"tokens_per_block": tokens_per_block}, **settings
+        )
+        self.runner = ModelRunner(Checkpoint.open(config.model), config, threads=threads)
+        self.tokens_per_block = tokens_per_block
+        shape = slots, self.runner.layout.groups[0].page_bytes
+        self.pool = torch.empty(shape, dtype=torch.uint8, device=self.runner.device)
+        self.runner.attach([self.pool])
+        self.clear()
+
+    def clear(self):
+        self.pool.fill_(0xFF)  # NaN in every float format.
+        self._free = random.Random(0).sample(range(len(self.pool)), len(self.pool))
+
+    def tables(self, tokens):
+        """Page tables with room for this many tokens."""
+        return [[self._free.pop() for _ in range(blocks_for(tokens, self.tokens_per_block))]]
+
+    def run(self, *spans, copies=()):
+        return self.runner.run(Step(spans, copies))
+
+    def span(self, tokens, start, tables):
+        """A span that reads every row's probabilities over the whole vocabulary."""
+        labels = Labels(range(len(tokens)), range(self.runner.layout.vocab_size), apply_softmax=False)
+        return Span(tokens, start, tables, labels=labels)
+
+    def logprobs(self, tokens, chunks=None):
+        """[tokens, vocabulary] logprobs of a new sequence, computed in chunks of these sizes."""
+        tables, start, rows = self.tables(len(tokens)), 0, []
+        for size in chunks or [len(tokens)]:
+            rows += map(logprobs_of, self.run(self.span(tokens[start : start + size], start, tables)))
+            start += size
+        return torch.cat(rows)
+
+
+def logprobs_of(result):
+    assert result.error is None
+    return torch.tensor(result.scores).log()
