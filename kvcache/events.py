@@ -30,13 +30,15 @@ class RetentionNote(NamedTuple):
     """A claim or a reference that the page's other copies must hear of.
 
     `claim` also takes a reference, `hold` takes one without claiming, and `release` gives up this cache's
-    last. Plain use of a page at the default priority with no duration changes nothing, and is not noted.
+    last. `seed` offers the retention that a page brought from disk or from a peer, in case the index has
+    none. Plain use of a page at the default priority with no duration changes nothing, and is not noted.
     """
 
-    kind: Literal["claim", "hold", "release"]
+    kind: Literal["claim", "hold", "release", "seed"]
     group: int
     key: Key
     claim: Claim | None = None
+    retention: Retention | None = None
 
 
 class PageRecord(NamedTuple):

@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Iterable, Sequence
 from hashlib import blake2b
+from typing import NamedTuple
 
 KEY_FORMAT_VERSION = 1
 KEY_BYTES = 16
@@ -24,6 +25,17 @@ def namespace_key(fingerprint: str, tenant: str = "", salt: str | None = None) -
     encoded = [field.encode("utf-8", "surrogatepass") for field in fields]
     framed = b"".join(struct.pack("<Q", len(field)) + field for field in encoded)
     return blake2b(framed, digest_size=KEY_BYTES, person=b"namespace").digest()
+
+
+def tenant_key(tenant: str) -> Key:
+    return blake2b(tenant.encode("utf-8", "surrogatepass"), digest_size=KEY_BYTES, person=b"tenant").digest()
+
+
+class Owner(NamedTuple):
+    """Whose a page is, by digests that may be stored and sent."""
+
+    tenant: Key
+    namespace: Key
 
 
 class Chain:
@@ -59,6 +71,11 @@ class Chain:
             key = digest(key + block)
             self.keys.append(key)
             self.blocks.append(block)
+
+    def copy(self) -> "Chain":
+        twin = Chain(self.root, self.tokens_per_block)
+        twin.keys, twin.blocks, twin.tail = self.keys.copy(), self.blocks.copy(), self.tail
+        return twin
 
     def parent_key(self, block: int) -> Key:
         return self.keys[block - 1] if block else self.root

@@ -22,6 +22,9 @@ class Claim(NamedTuple):
     duration_s: float | None = None
 
 
+PLAIN_USE = Claim()
+
+
 class Retention(NamedTuple):
     """A page's state, relative to the moment of reading, so that it can cross between clocks."""
 
@@ -94,8 +97,8 @@ class BlockClaims:
         self, config: KvCacheRetentionConfig | None, prompt_tokens: int, tokens_per_block: int
     ) -> None:
         count = blocks_for(prompt_tokens, tokens_per_block)
-        self.prompt = [Claim()] * count
-        self.decode = Claim()
+        self.prompt = [PLAIN_USE] * count
+        self.decode = PLAIN_USE
         if config is None:
             return
         self.decode = Claim(config.decode_retention_priority, _seconds(config.decode_duration_ms))
