@@ -6,6 +6,8 @@ import site
 import tempfile
 from pathlib import Path
 
+from cluster.transport import TRANSPORT_ENVIRONMENT
+
 # Ray's sockets lie some 70 characters below the folder, and a socket's path ends at 103 on macOS.
 _LONGEST_PARENT = 12
 
@@ -17,6 +19,7 @@ _PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Otherwise it finds its address by way of a public DNS server.
     "RAY_SERVE_DEFAULT_HTTP_HOST": "127.0.0.1",
     "RAY_SERVE_ENABLE_HA_PROXY": "0",
+    "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0",
     "RAY_AUTH_MODE": "token",  # Serve's replicas listen on all interfaces, and the token guards them.
     "HF_HUB_OFFLINE": "1",  # The model is on disk before Ray starts.
 }
@@ -49,10 +52,15 @@ def private_environment(folder: Path) -> dict[str, str]:
     token = folder / "token"
     token.write_text(secrets.token_hex(32))
     inherited = {name: value for name, value in os.environ.items() if name not in _OTHER_CLUSTER}
+    home = Path.home()
     return {
         **_FRUGAL,
+        # Models and compiled kernels stay in the real home.
+        "XDG_CACHE_HOME": str(home / ".cache"),
+        "FLASHINFER_WORKSPACE_BASE": str(home),
         **inherited,
         **_PRIVATE,
+        **TRANSPORT_ENVIRONMENT,
         "HOME": str(folder),
         "PYTHONUSERBASE": site.getuserbase(),
         "RAY_TMPDIR": str(folder),

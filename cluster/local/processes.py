@@ -14,6 +14,8 @@ from pathlib import Path
 import psutil
 import redis
 
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
 _POLL_S = 0.1
 
 
@@ -51,7 +53,7 @@ class ServerProcess:
         arguments: Sequence[str],
         log: Path,
         *,
-        command: Sequence[str] = (sys.executable, "-m", "cluster"),
+        command: Sequence[str] = (sys.executable, "-P", "-m", "cluster"),
         environment: Mapping[str, str] | None = None,
     ) -> None:
         self.log = log

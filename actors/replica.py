@@ -1,0 +1,179 @@
+"""One engine as a replica of Ray Serve. Importing this loads no torch, so that an ingress can name it."""
+
+import asyncio
+import math
+import os
+import time
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from dataclasses import asdict, replace
+from typing import Any, NamedTuple
+
+import ray
+from ray import serve
+
+from actors.config import EngineConfig
+from actors.index import IndexAddress, open_index
+from actors.peers import PeerFetch, Peers
+from actors.requests import (
+    InvalidRequestError,
+    ModelInfo,
+    QueueFullError,
+    Request,
+    RequestFailedError,
+    UnavailableError,
+    Update,
+)
+from kvcache.events import CacheEvent, Changes, PageRecord, SharedRetention, Snapshot
+from kvcache.keys import Key
+from kvcache.tiers import Tier
+from router.pinning import PinnedHandle
+from router.publisher import Publisher
+from router.status import ReplicaStatus
+
+# A message costs about a millisecond of processor time, so each stream sends less often as streams multiply.
+_GAP_PER_STREAM_S = 0.02
+_LONGEST_GAP_S = 0.2
+
+
+class Greeting(NamedTuple):
+    info: ModelInfo
+    replicas: int  # How many the deployment is meant to have.
+
+
+class EventPage(NamedTuple):
+    epoch: str
+    seq: int
+    events: list[CacheEvent] | None  # None: some are gone.
+
+
+class Replica:
+    async def __init__(self, config: EngineConfig, index: IndexAddress) -> None:  # type: ignore[misc]
+        from actors.engine.core import EngineCore
+
+        context = serve.get_replica_context()
+        self._id: str = context.replica_id.unique_id
+        neighbours = _replicas_on_host(context.world_size)
+        self._engine = EngineCore(config, replica_id=self._id, replicas_on_host=neighbours, clustered=True)
+        siblings = PinnedHandle(serve.get_deployment_handle(context.deployment, context.app_name))
+        self._peers = Peers(self._engine, siblings, self._id)
+        self._streams = 0
+        self._index = open_index(index, context.app_name)
+        self._publishing = asyncio.create_task(Publisher(self._index, self._id, self).run())
+
+    async def __del__(self) -> None:
+        """Serve calls this once the last request has ended, and waits for it."""
+        if not hasattr(self, "_publishing") or self._publishing.done():
+            return
+        await self._peers.hand_over()
+        self._publishing.cancel()
+        await asyncio.gather(self._publishing, asyncio.to_thread(self._engine.close), return_exceptions=True)
+        await self._index.close()
+
+    async def check_health(self) -> None:
+        self._engine.check_health()
+
+    async def greet(self) -> Greeting:
+        self._engine.check_health()
+        return Greeting(self._engine.info, serve.get_replica_context().world_size)
+
+    async def stream(
+        self, request: Request, fetch: PeerFetch | None
+    ) -> AsyncGenerator[Update | Exception, None]:
+        """A refusal travels as a value: Serve would log a raised one as a crash, and wrap it in its own."""
+        self._streams += 1
+        try:
+            fetched = await self._peers.fetch(fetch) if fetch else range(0)
+            async with aclosing(self._engine.stream(request, fetched=fetched)) as updates:
+                async for update in coalesced(updates, self._gap_s):
+                    yield update
+        except (InvalidRequestError, QueueFullError, RequestFailedError, UnavailableError) as error:
+            yield error
+        finally:
+            self._streams -= 1
+
+    def _gap_s(self) -> float:
+        return min(_LONGEST_GAP_S, _GAP_PER_STREAM_S * self._streams)
+
+    async def describe(self) -> dict[str, Any]:
+        node = ray.get_runtime_context().get_node_id()
+        return {"id": self._id, "node": node, "pid": os.getpid(), **asdict(self.status())}
+
+    async def lookup(self, keys: list[Key]) -> list[PageRecord]:
+        return await self._engine.lookup(keys)
+
+    async def prefetch(self, keys: list[Key], tier: Tier) -> int:
+        return await self._engine.prefetch(keys, tier)
+
+    async def events(self, after_seq: int | None) -> EventPage:
+        """With None, only where the log stands now."""
+        engine = self._engine
+        if after_seq is None:
+            return EventPage(engine.epoch, engine.event_seq, [])
+        events = await engine.events(after_seq)
+        if events is None:
+            return EventPage(engine.epoch, engine.event_seq, None)
+        return EventPage(engine.epoch, after_seq + len(events), events)
+
+    # For peers.
+
+    async def export_pages(self, parent: Key, keys: list[Key]) -> Any:
+        return await self._engine.export_pages(parent, keys)
+
+    async def inherit_pages(self, bundle: Any) -> int:
+        return await self._engine.import_pages(bundle, urgent=False)
+
+    # For the publisher.
+
+    def status(self) -> ReplicaStatus:
+        status = self._engine.status()
+        speeds = status.speeds
+        if peer_speed := self._peers.tokens_per_s:
+            speeds = replace(speeds, load_tokens_per_s=speeds.load_tokens_per_s | {"peer": peer_speed})
+        return replace(status, speeds=speeds, counters=status.counters | dict(self._peers.counters))
+
+    async def changes(self, after_seq: int) -> Changes | None:
+        return await self._engine.changes(after_seq)
+
+    async def snapshot(self) -> Snapshot:
+        return await self._engine.snapshot()
+
+    async def share_retention(self, verdicts: list[SharedRetention]) -> None:
+        await self._engine.share_retention(verdicts)
+
+
+async def coalesced(
+    updates: AsyncGenerator[Update, None],
+    gap_s: Callable[[], float],
+    clock: Callable[[], float] = time.monotonic,
+) -> AsyncGenerator[Update, None]:
+    """Merge the updates within a gap of the last one sent. The first and last tokens never wait."""
+    held: Update | None = None
+    sent_at = -math.inf
+    async for update in updates:
+        if held is None:
+            held = update
+        else:
+            held.tokens += update.tokens
+            held.logprobs += update.logprobs
+            held.finish = update.finish
+        if held.finish or clock() - sent_at >= gap_s():
+            if held.tokens:
+                sent_at = clock()
+            yield held
+            held = None
+    if held:
+        yield held
+
+
+def _replicas_on_host(replicas: int) -> int:
+    """How many will share this host's memory and processors, given that Serve spreads them evenly."""
+    nodes = [node for node in ray.nodes() if node["Alive"]]
+    context = ray.get_runtime_context()
+    resource = "GPU" if context.get_assigned_resources().get("GPU") else "CPU"
+    own_host = next(node["NodeManagerHostname"] for node in nodes if node["NodeID"] == context.get_node_id())
+    room = [(node["NodeManagerHostname"], node["Resources"].get(resource, 0)) for node in nodes]
+    here = sum(amount for host, amount in room if host == own_host)
+    if resource == "GPU":  # Scaling may fill every GPU later, and the first replica keeps what it takes.
+        return max(1, int(here) if len({host for host, _ in room}) > 1 else replicas)
+    return max(1, math.ceil(replicas * here / max(1, sum(amount for _, amount in room))))

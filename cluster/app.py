@@ -1,0 +1,82 @@
+"""The Ray Serve application. `serve deploy` and `serve run` take `cluster.app:build`."""
+
+import shutil
+from typing import Any
+
+import ray
+from ray import serve
+from ray.serve import Application
+from ray.serve.config import RequestRouterConfig
+
+from actors.peers import HAND_OVER_S
+from actors.replica import Replica
+from cluster.config import ClusterConfig, load_config
+from cluster.ingress.deployment import Ingress
+from cluster.transport import TRANSPORT_ENVIRONMENT
+from router.index import EmbeddedStore
+from router.pinning import PinningRouter
+
+__all__ = ["build"]
+
+# The names by which Serve's `deployments:` list changes them.
+INGRESS, REPLICA, INDEX = "Ingress", "Replica", "Index"
+
+# An engine bounds its own queue, and can say 429. Serve's bound would only make calls wait unseen.
+_NO_LIMIT = 1_000_000
+
+
+def build(args: dict[str, Any]) -> Application:
+    """`args` holds the same settings as the file of `saltern serve --config`."""
+    config = load_config(overrides=args)
+    replicas, index = bind_replicas(config, on_gpu=_wants_gpu(config))
+    ingress = _deployment(
+        serve.ingress()(Ingress),
+        INGRESS,
+        num_replicas=config.ingress_replicas,
+        graceful_shutdown_timeout_s=config.drain_timeout_s,
+    )
+    application: Application = ingress.bind(config, replicas, index)
+    return application
+
+
+def bind_replicas(
+    config: ClusterConfig, *, on_gpu: bool, **options: Any
+) -> tuple[Application, Application | str]:
+    """The engines, and their index: a deployment, or the URL of a Redis."""
+    pinned = RequestRouterConfig(request_router_class=PinningRouter)
+    index = config.redis_url or _deployment(EmbeddedStore, INDEX, request_router_config=pinned).bind()
+    replica = _deployment(
+        Replica,
+        REPLICA,
+        resources={"num_cpus": 1, "num_gpus": int(on_gpu)},
+        num_replicas=config.replicas,
+        request_router_config=pinned,
+        graceful_shutdown_timeout_s=config.drain_timeout_s + HAND_OVER_S + config.kv_cache.shutdown_flush_s,
+        **options,
+    )
+    return replica.bind(config.engine(), index), index
+
+
+def _deployment(target: Any, name: str, resources: dict[str, int] | None = None, **options: Any) -> Any:
+    return serve.deployment(
+        target,
+        name=name,
+        ray_actor_options={
+            "num_cpus": 0,
+            "runtime_env": {"env_vars": TRANSPORT_ENVIRONMENT},
+            **(resources or {}),
+        },
+        max_ongoing_requests=_NO_LIMIT,
+        health_check_period_s=2,
+        graceful_shutdown_wait_loop_s=0.25,
+        logging_config={"enable_access_log": False},
+        **options,
+    )
+
+
+def _wants_gpu(config: ClusterConfig) -> bool:
+    if config.backend != "auto":
+        return config.backend == "cuda"
+    if ray.is_initialized():
+        return bool(ray.cluster_resources().get("GPU"))
+    return shutil.which("nvidia-smi") is not None  # `serve run` builds before it connects.

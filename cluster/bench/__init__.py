@@ -1,0 +1,1 @@
+"""Load for any OpenAI-compatible server: the benchmark and the soak."""

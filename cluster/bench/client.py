@@ -1,0 +1,133 @@
+"""The few calls that the benchmark makes, timed at the client."""
+
+import json
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import httpx
+
+_SCORE_ROUTES = ("/v1/score", "/generative_scoring")  # Saltern's and SGLang's, then vLLM's.
+_LABELS = [1000, 2000]  # Any two ids cost the same.
+
+
+class BenchError(RuntimeError):
+    """A server cannot be measured. The message is one line."""
+
+
+class NotOfferedError(BenchError):
+    """The server has no route for a workload."""
+
+
+@dataclass(frozen=True, slots=True)
+class Timing:
+    first_token_s: float
+    total_s: float
+
+
+async def server_events(response: httpx.Response) -> AsyncIterator[dict[str, Any]]:
+    """The chunks of a streamed completion. An error, before or in the stream, is raised."""
+    if response.is_error:
+        await response.aread()
+        raise refusal(response)
+    async for line in response.aiter_lines():
+        if line.startswith("data:") and (data := line[5:].strip()) != "[DONE]":
+            chunk = json.loads(data)
+            if "error" in chunk:
+                raise BenchError(f"{response.url} failed in a stream: {chunk['error']}")
+            yield chunk
+
+
+def refusal(response: httpx.Response) -> BenchError:
+    return BenchError(
+        f"{response.url} answered {response.status_code}: {' '.join(response.text.split())[:300]}"
+    )
+
+
+class Client:
+    def __init__(self, http: httpx.AsyncClient, model: str) -> None:
+        self.url = str(http.base_url).rstrip("/")
+        self.model = model
+        self._http = http
+        self._score_route: str | None = None
+
+    async def complete(self, prompt: str, tokens: int) -> Timing:
+        """Stream exactly `tokens` greedy tokens."""
+        body = {
+            "model": self.model,
+            "prompt": prompt,
+            "max_tokens": tokens,
+            "temperature": 0,
+            "ignore_eos": True,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+        first_s, produced = None, None
+        start = time.perf_counter()
+        async with self._http.stream("POST", "/v1/completions", json=body) as response:
+            async for chunk in server_events(response):
+                choices = chunk.get("choices") or ()
+                if first_s is None and any(each.get("text") or each.get("finish_reason") for each in choices):
+                    first_s = time.perf_counter() - start
+                if chunk.get("usage"):
+                    produced = chunk["usage"]["completion_tokens"]
+        if first_s is None or produced != tokens:
+            raise BenchError(
+                f"{self.url} reported {produced} of {tokens} tokens; it needs ignore_eos and include_usage"
+            )
+        return Timing(first_s, time.perf_counter() - start)
+
+    async def score(self, query: str, items: list[str]) -> float:
+        """The seconds that scoring took."""
+        body = {"query": query, "items": items, "label_token_ids": _LABELS, "apply_softmax": True}
+        route = self._score_route = self._score_route or await self._find_score_route()
+        start = time.perf_counter()
+        response = await self._http.post(route, json={"model": self.model, **body})
+        elapsed_s = time.perf_counter() - start
+        if response.is_error:
+            raise refusal(response)
+        reply = response.json()
+        if len(reply.get("scores") or reply.get("data") or ()) != len(items):
+            raise BenchError(f"{response.url} did not return a score for each of {len(items)} items")
+        return elapsed_s
+
+    async def _find_score_route(self) -> str:
+        probe = {"model": self.model, "query": " one", "items": [" two"], "label_token_ids": _LABELS}
+        for route in _SCORE_ROUTES:
+            response = await self._http.post(route, json=probe)
+            if response.is_success:
+                return route
+            if response.status_code == httpx.codes.INTERNAL_SERVER_ERROR:
+                raise refusal(response)
+        raise NotOfferedError(f"{self.url} scores at neither {' nor '.join(_SCORE_ROUTES)}")
+
+
+@asynccontextmanager
+async def connect(url: str, api_key: str | None = None) -> AsyncIterator[Client]:
+    """A client for the first model that the server lists."""
+    base = url if "://" in url else f"http://{url}"
+    try:
+        async with httpx.AsyncClient(
+            base_url=base.rstrip("/").removesuffix("/v1"),
+            headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
+            timeout=httpx.Timeout(600, connect=10),
+            # Servers close idle connections at different moments, and a reused one may be closing.
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
+        ) as http:
+            yield Client(http, await _first_model(http))
+    except httpx.InvalidURL as error:
+        raise BenchError(f"{url} is not a URL: {error}") from None
+    except httpx.RequestError as error:
+        raise BenchError(f"no answer from {error.request.url}: {error or type(error).__name__}") from None
+
+
+async def _first_model(http: httpx.AsyncClient) -> str:
+    response = await http.get("/v1/models")
+    if response.is_error:
+        raise refusal(response)
+    try:
+        return str(response.json()["data"][0]["id"])
+    except (ValueError, LookupError, TypeError):
+        raise BenchError(f"{response.url} does not list a model as OpenAI's API does") from None

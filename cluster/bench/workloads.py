@@ -1,0 +1,74 @@
+"""The six workloads. Each draws new prompts, so that a cache helps only where the workload means it to."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from random import Random
+
+from cluster.bench.client import Client
+from cluster.bench.words import random_text
+
+
+@dataclass(frozen=True, slots=True)
+class Workload:
+    unit: str
+    measure: Callable[[Client, Random], Awaitable[float]]
+
+    @property
+    def higher_is_better(self) -> bool:
+        return self.unit.endswith("/s")
+
+
+async def _decode(client: Client, rng: Random) -> float:
+    timing = await client.complete(random_text(rng, 32), 128)
+    return 127 / (timing.total_s - timing.first_token_s)
+
+
+async def _prefill(client: Client, rng: Random) -> float:
+    return 1000 * (await client.complete(random_text(rng, 1024), 1)).first_token_s
+
+
+async def _warm(client: Client, rng: Random) -> float:
+    prefix = random_text(rng, 1024)
+    await client.complete(prefix, 1)
+    return 1000 * (await client.complete(prefix + random_text(rng, 16), 1)).first_token_s
+
+
+async def _batch(client: Client, rng: Random) -> float:
+    prompts = [random_text(rng, 128) for _ in range(16)]
+    return 16 * 64 / await _run_all(client, prompts, tokens=64, at_once=16)
+
+
+async def _shared(client: Client, rng: Random) -> float:
+    prefixes = [random_text(rng, 1024) for _ in range(4)]
+    prompts = [prefix + random_text(rng, 32) for prefix in prefixes for _ in range(8)]
+    rng.shuffle(prompts)
+    return len(prompts) / await _run_all(client, prompts, tokens=16, at_once=8)
+
+
+async def _score(client: Client, rng: Random) -> float:
+    return 64 / await client.score(random_text(rng, 300), [random_text(rng, 12) for _ in range(64)])
+
+
+async def _run_all(client: Client, prompts: list[str], *, tokens: int, at_once: int) -> float:
+    """The seconds until the last prompt is answered."""
+    remaining = iter(prompts)
+
+    async def work() -> None:
+        for prompt in remaining:
+            await client.complete(prompt, tokens)
+
+    start = time.perf_counter()
+    await asyncio.gather(*(work() for _ in range(at_once)))
+    return time.perf_counter() - start
+
+
+WORKLOADS = {
+    "decode": Workload("tokens/s", _decode),
+    "prefill": Workload("ms", _prefill),
+    "warm": Workload("ms", _warm),
+    "batch": Workload("tokens/s", _batch),
+    "shared": Workload("requests/s", _shared),
+    "score": Workload("items/s", _score),
+}

@@ -1,0 +1,144 @@
+"""The `saltern` command. Each subcommand imports its own libraries, so that none waits for another's."""
+
+import asyncio
+import json
+import signal
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from rich.console import Console
+
+if TYPE_CHECKING:
+    from cluster.config import ClusterConfig
+
+app = typer.Typer(
+    help="An LLM serving cluster with one KV cache across tiers and nodes.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+
+_Model = Annotated[str | None, typer.Argument(help="A hub name or a folder.", show_default=False)]
+_Config = Annotated[Path | None, typer.Option(metavar="FILE", help="A YAML file of settings. Flags beat it.")]
+_Replicas = Annotated[int | None, typer.Option(metavar="N", help="How many engines to run.")]
+_Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
+
+
+def _say(line: str) -> None:
+    typer.echo(line, err=True)
+
+
+@contextmanager
+def _refusing(*errors: type[Exception]) -> Iterator[None]:
+    """Turn the errors that a user can mend into one line and exit status 2."""
+    try:
+        yield
+    except errors as error:
+        _say(f"error: {' '.join(str(error).split())}")
+        raise typer.Exit(2) from None
+
+
+def _settings(path: Path | None, **flags: Any) -> "ClusterConfig":
+    from cluster.config import ConfigError, load_config
+
+    with _refusing(ConfigError), warnings.catch_warnings(record=True) as caught:
+        config = load_config(path, {name: value for name, value in flags.items() if value is not None})
+    for warning in caught:
+        _say(f"warning: {warning.message}")
+    return config
+
+
+@app.command()
+def serve(
+    model: _Model = None,
+    config: _Config = None,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
+    replicas: _Replicas = None,
+    redis_url: Annotated[
+        str | None, typer.Option(metavar="URL", help="Keep the index in this Redis.")
+    ] = None,
+) -> None:
+    """Serve a model from a private cluster on this machine, until Ctrl-C."""
+    from actors.models.checkpoint import ModelError
+    from cluster.local.launch import launch
+    from cluster.local.processes import StartError
+
+    settings = _settings(config, model=model, replicas=replicas, redis_url=redis_url)
+    with _refusing(ModelError, StartError):
+        launch(settings, host, port, _say)
+
+
+@app.command()
+def plan(model: _Model = None, config: _Config = None, replicas: _Replicas = None) -> None:
+    """Print the layer groups, pools and tier sizes of a replica, without loading weights."""
+    settings = _settings(config, model=model, replicas=replicas)
+
+    from actors.engine.planning import plan_memory_for
+
+    from cluster.plan import describe_plan
+
+    with _refusing(ValueError):
+        memory = plan_memory_for(settings.engine(), replicas_on_host=settings.replicas)
+    Console(markup=False, highlight=False).print(describe_plan(settings.model, memory))
+
+
+@app.command()
+def bench(
+    url: Annotated[str, typer.Option(help="Any OpenAI-compatible server.")] = "http://127.0.0.1:8000",
+    against: Annotated[list[str] | None, typer.Option(metavar="URL", help="A peer. Repeatable.")] = None,
+    workload: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="decode, prefill, warm, batch, shared or score. Repeatable."),
+    ] = None,
+    runs: Annotated[int, typer.Option(min=1, help="Runs of each workload on each server.")] = 3,
+    api_key: Annotated[str | None, typer.Option(envvar="SALTERN_API_KEY", help="Sent to --url only.")] = None,
+    as_json: _Json = False,
+) -> None:
+    """Measure a server's speed, back to back with its peers."""
+    from cluster.bench.client import BenchError
+    from cluster.bench.compare import as_table, compare
+
+    with _refusing(BenchError):
+        report = asyncio.run(compare([url, *(against or ())], workload or (), runs, api_key, _say))
+    if as_json:
+        typer.echo(json.dumps(report, indent=2))
+    else:
+        Console(markup=False).print(as_table(report))
+
+
+@app.command()
+def soak(
+    model: _Model = None,
+    config: _Config = None,
+    replicas: Annotated[int, typer.Option(min=2, help="How many engines to run.")] = 2,
+    minutes: Annotated[float, typer.Option(min=0.1, max=7 * 24 * 60, help="How long the load lasts.")] = 10,
+    tie_margin: Annotated[float, typer.Option(min=0, help="Closer logprobs may swap by rounding.")] = 0.01,
+    seed: Annotated[int, typer.Option(help="Chooses the prompts and the mix.")] = 0,
+    as_json: _Json = False,
+) -> None:
+    """Load a private cluster while killing its replicas and its Redis. Exits 1 if anything goes wrong."""
+    from cluster.bench import soak as soaking
+    from cluster.bench.client import BenchError
+    from cluster.local.processes import StartError
+
+    settings = _settings(
+        config, model=model, replicas=replicas, kv_cache=None if config else soaking.SMALL_CACHE
+    )
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the cluster is stopped too.
+    with _refusing(BenchError, StartError):
+        report = soaking.soak(settings, 60 * minutes, tie_margin, seed, _say)
+    fields = asdict(report) | {"passed": report.passed}
+    lines = (f"{name.replace('_', ' '):<20}{value}" for name, value in fields.items() if value is not None)
+    typer.echo(json.dumps(fields, indent=2) if as_json else "\n".join(lines))
+    raise typer.Exit(0 if report.passed else 1)
+
+
+def main() -> None:
+    app(prog_name="saltern")

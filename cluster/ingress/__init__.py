@@ -1,0 +1,1 @@
+"""What stands between the HTTP routes and the replicas."""

@@ -1,0 +1,35 @@
+"""The HTTP routes as a deployment of Serve, for a cluster that Saltern did not start."""
+
+import asyncio
+import os
+from typing import Any
+
+from fastapi import FastAPI
+from ray.serve.handle import DeploymentHandle
+
+from actors.index import IndexAddress
+from actors.models.checkpoint import Checkpoint
+from cluster.api.app import create_app
+from cluster.config import ClusterConfig
+from cluster.ingress.dispatcher import Dispatcher
+
+
+def http_app(dispatcher: Dispatcher, config: ClusterConfig, *, loopback: bool) -> FastAPI:
+    path = Checkpoint.open(config.model, weights=False).path
+    admin_key = os.environ.get("SALTERN_ADMIN_KEY") or None
+    return create_app(dispatcher, path, config.model_name, config, admin_key=admin_key, loopback=loopback)
+
+
+class Ingress:
+    async def __init__(  # type: ignore[misc]
+        self, config: ClusterConfig, replicas: DeploymentHandle[Any], index: IndexAddress
+    ) -> None:
+        self._dispatcher = Dispatcher.connect(config, replicas, index)
+        # Serve's proxy decides who can connect, so the admin routes always need their key.
+        self._app = await asyncio.to_thread(http_app, self._dispatcher, config, loopback=False)
+
+    def __serve_build_asgi_app__(self) -> FastAPI:
+        return self._app
+
+    async def __del__(self) -> None:
+        await self._dispatcher.close()

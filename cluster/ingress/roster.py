@@ -1,0 +1,90 @@
+"""Which replicas can take requests, as Serve knows it. The index has no part in this, so it may be away."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Iterable
+from contextlib import aclosing
+from typing import Any
+
+from actors.peers import PeerFetch
+from actors.replica import Greeting
+from actors.requests import ModelInfo, Request, UnavailableError, Update
+from router.pinning import CALL_ERRORS, PinnedHandle
+
+POLL_S = 0.2
+_ANSWER_TIMEOUT_S = 5.0
+_SILENCE_S = 10.0
+
+
+class Roster:
+    def __init__(self, handle: PinnedHandle) -> None:
+        self.handle = handle
+        self.info: ModelInfo | None = None
+        self.started = False  # All replicas have been up at once.
+        self._greeted: set[str] = set()
+
+    def serving(self) -> list[str]:
+        return [replica for replica in self.handle.replicas() if replica in self._greeted]
+
+    def suspect(self, replica: str) -> None:
+        """Leave a replica out until it answers again. Serve takes seconds to notice a death."""
+        self._greeted.discard(replica)
+
+    async def run(self) -> None:
+        while True:
+            running = self.handle.replicas()
+            self._greeted.intersection_update(running)
+            greetings: dict[str, Greeting] = await self.ask(set(running) - self._greeted, "greet")
+            self._greeted.update(greetings)
+            for greeting in greetings.values():
+                self.info = greeting.info
+                self.started |= len(self._greeted) >= greeting.replicas
+            await asyncio.sleep(POLL_S)
+
+    async def wait_for_any(self, timeout_s: float) -> None:
+        deadline = time.monotonic() + timeout_s
+        while not self.serving():
+            if time.monotonic() >= deadline:
+                raise UnavailableError("no replica is running; try again shortly")
+            await asyncio.sleep(POLL_S)
+
+    async def ask(self, replicas: Iterable[str], method: str, *args: Any) -> dict[str, Any]:
+        """The answers of those that give one."""
+        answers = {}
+
+        async def ask_one(replica: str) -> None:
+            try:
+                async with asyncio.timeout(_ANSWER_TIMEOUT_S):
+                    answers[replica] = await self.handle.call(replica, method, *args)
+            except (UnavailableError, *CALL_ERRORS):
+                return
+
+        await asyncio.gather(*map(ask_one, replicas))
+        return dict(sorted(answers.items()))
+
+    async def stream(
+        self, replica: str, request: Request, fetch: PeerFetch | None
+    ) -> AsyncGenerator[Update, None]:
+        async with aclosing(self.handle.stream(replica, "stream", request, fetch)) as updates:
+            while (update := await self._next(replica, updates)) is not None:
+                if isinstance(update, Exception):
+                    raise update
+                yield update
+
+    async def _next(self, replica: str, updates: AsyncGenerator[Any, None]) -> Any:
+        """A host that loses power closes no connection. Give up once Serve drops a replica that is silent."""
+        loop = asyncio.get_running_loop()
+
+        def check() -> None:
+            nonlocal timer
+            if replica in self.handle.replicas():
+                timer = loop.call_later(_SILENCE_S, check)
+            else:
+                limit.reschedule(loop.time())
+
+        async with asyncio.timeout(None) as limit:
+            timer = loop.call_later(_SILENCE_S, check)
+            try:
+                return await anext(updates, None)
+            finally:
+                timer.cancel()

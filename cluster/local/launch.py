@@ -1,0 +1,89 @@
+"""`saltern serve`, up to the point where Ray is needed, and the cleaning up after it."""
+
+import os
+import shutil
+import signal
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import redis
+
+from actors.models.checkpoint import Checkpoint
+from cluster.config import ClusterConfig
+from cluster.local.environment import make_folder, private_environment
+from cluster.local.preflight import preflight
+from cluster.local.processes import STOP_SIGNALS, StartError, end_processes
+
+
+def launch(config: ClusterConfig, host: str, port: int, say: Callable[[str], None]) -> None:
+    """Serve until a signal. It changes the environment and the working folder, so the process is its own."""
+    for number in STOP_SIGNALS:
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # As nohup leaves it.
+            signal.signal(number, signal.default_int_handler)
+    with _listen(host, port) as listener:
+        config = _with_absolute_paths(config)
+        _check_redis(config.redis_url, say)
+        with _private_folder() as folder:
+            with preflight(config.engine(), config.replicas) as wait_for_findings:
+                from cluster.local.server import run_cluster  # Ray reads the environment when it is imported.
+
+                findings = wait_for_findings()
+            for note in findings.notes:
+                say(note)
+            run_cluster(config, listener, folder, findings.gpus, say)
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    """Taking the port first finds a clash at once, and holds early clients until the server is ready."""
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.create_server(address, family=family, backlog=2048)
+    except (OSError, UnicodeError) as error:
+        reason = str(getattr(error, "strerror", error)).partition(" (while")[0]
+        raise StartError(
+            f"cannot listen on {host}, port {port}: {reason}; choose another --host or --port"
+        ) from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def _with_absolute_paths(config: ClusterConfig) -> ClusterConfig:
+    """Downloads the model. Ray's processes have another home and another working folder."""
+    located = config.model_copy(deep=True)
+    located.served_model_name = config.model_name
+    located.model = str(Checkpoint.open(config.model).path.absolute())
+    if disk := config.kv_cache.disk_cache_path:
+        located.kv_cache.disk_cache_path = disk.expanduser().absolute()
+    return located
+
+
+def _check_redis(url: str | None, say: Callable[[str], None]) -> None:
+    if url is None:
+        return
+    try:
+        with redis.Redis.from_url(url, socket_timeout=2, socket_connect_timeout=2, retry=None) as client:
+            client.ping()
+    except (ValueError, TypeError, redis.AuthenticationError) as error:
+        raise StartError(f"redis_url: {error}") from None
+    except redis.RedisError as error:
+        say(f"warning: Redis does not answer; until it does, replicas do not share their caches ({error})")
+
+
+@contextmanager
+def _private_folder() -> Iterator[Path]:
+    folder = make_folder()
+    environment = private_environment(folder)
+    os.environ.clear()
+    os.environ.update(environment)
+    os.chdir(folder)  # Ray lets its workers import from the working folder.
+    try:
+        yield folder
+    finally:
+        for number in STOP_SIGNALS:
+            signal.signal(number, signal.SIG_IGN)
+        with suppress(psutil.Error):
+            end_processes(psutil.Process().children(recursive=True), grace_s=0)
+        shutil.rmtree(folder, ignore_errors=True)

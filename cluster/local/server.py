@@ -1,0 +1,160 @@
+"""A private Ray cluster whose ingress is this process: no proxy stands between a client and the routes."""
+
+import asyncio
+import gc
+import ipaddress
+import json
+import logging
+import re
+import shlex
+import signal
+import socket
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import FrameType
+
+import psutil
+import ray
+import uvicorn
+import uvloop
+from ray import serve
+
+from cluster.app import INDEX, REPLICA, bind_replicas
+from cluster.config import ClusterConfig
+from cluster.ingress.deployment import http_app
+from cluster.ingress.dispatcher import Dispatcher
+from cluster.local.processes import STOP_SIGNALS, StartError, end_processes
+
+_APP = "saltern"
+_OBJECT_STORE_BYTES = 2**30  # For pages on their way between replicas. It takes memory only as it is used.
+_PROGRESS_S = 10
+
+
+def run_cluster(
+    config: ClusterConfig, listener: socket.socket, folder: Path, gpus: int, say: Callable[[str], None]
+) -> None:
+    say("Starting Ray")
+    with _ray(config.replicas, gpus, folder):
+        say(f"Loading {config.model_name} on {config.replicas} {'GPU' if gpus else 'CPU'} replica(s)")
+        replicas, _ = bind_replicas(config, on_gpu=gpus > 0, max_constructor_retry_count=1)
+        serve.run_many(
+            [serve.RunTarget(replicas, _APP, route_prefix=None)], wait_for_applications_running=False
+        )
+        uvloop.run(_serve(config, listener, folder, say))
+        say("Stopping the replicas")
+        _await_deletion()
+
+
+@contextmanager
+def _ray(replicas: int, gpus: int, folder: Path) -> Iterator[None]:
+    logging.getLogger("ray.serve").addFilter(lambda record: False)  # Serve resets the level as it goes.
+    try:
+        ray.init(
+            address="local",
+            num_cpus=replicas,
+            num_gpus=gpus,
+            object_store_memory=_OBJECT_STORE_BYTES,
+            include_dashboard=False,
+            log_to_driver=False,
+            logging_level=logging.CRITICAL,
+            _node_ip_address="127.0.0.1",
+            _temp_dir=str(folder),
+        )
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray has put in its own.
+        serve.start(proxy_location="Disabled")
+        yield
+    finally:
+        for number in STOP_SIGNALS:
+            signal.signal(number, signal.SIG_IGN)
+        family = psutil.Process().children(recursive=True)  # Workers are orphans once their parent has gone.
+        ray.shutdown()
+        end_processes(family, grace_s=0)
+
+
+def _await_deletion() -> None:
+    """Replicas write their caches to disk as they stop. Serve's own wait would give up too soon."""
+    serve.delete(_APP, _blocking=False)
+    while _APP in serve.status().applications:
+        time.sleep(0.1)
+
+
+async def _serve(
+    config: ClusterConfig, listener: socket.socket, folder: Path, say: Callable[[str], None]
+) -> None:
+    index = config.redis_url or serve.get_deployment_handle(INDEX, _APP)
+    dispatcher = Dispatcher.connect(config, serve.get_deployment_handle(REPLICA, _APP), index)
+    try:
+        host, port = listener.getsockname()[:2]
+        app = http_app(dispatcher, config, loopback=ipaddress.ip_address(host).is_loopback)
+        await _await_replicas(dispatcher, say)
+        gc.freeze()
+        say(f"Logs are in {folder}/session_latest/logs/serve until the server stops")
+        say(_invitation(host, port, config.model_name))
+        options = uvicorn.Config(
+            app, log_level="warning", access_log=False, timeout_keep_alive=75, lifespan="on"
+        )
+        options.timeout_graceful_shutdown = round(config.drain_timeout_s)
+        await _HttpServer(options, dispatcher, say).serve([listener])
+    finally:
+        await dispatcher.close()
+
+
+async def _await_replicas(dispatcher: Dispatcher, say: Callable[[str], None]) -> None:
+    started = said = time.monotonic()
+    while not await dispatcher.healthy():
+        status = (await asyncio.to_thread(serve.status)).applications[_APP]
+        if status.status == "DEPLOY_FAILED":
+            raise StartError(
+                _cause([status.message, *(each.message for each in status.deployments.values())])
+            )
+        if time.monotonic() - said > _PROGRESS_S:
+            said = time.monotonic()
+            say(f"Still loading after {said - started:.0f} s")
+        await asyncio.sleep(0.25)
+
+
+def _cause(messages: list[str]) -> str:
+    """The last exception that Serve quotes, without its traceback."""
+    text = "\n".join(messages)
+    quoted = re.findall(r"^[\w.]*(?:Error|Exception): (.+)$", text, re.MULTILINE)
+    return f"a replica could not start: {quoted[-1] if quoted else text}"
+
+
+def _invitation(host: str, port: int, model: str) -> str:
+    address = ipaddress.ip_address(host)
+    host = "localhost" if address.is_unspecified else f"[{host}]" if address.version == 6 else host
+    body = shlex.quote(json.dumps({"model": model, "messages": [{"role": "user", "content": "Hello!"}]}))
+    url = f"http://{host}:{port}"
+    return (
+        f"Ready at {url}\n\n  curl {url}/v1/chat/completions -H 'Content-Type: application/json' -d {body}\n"
+    )
+
+
+class _HttpServer(uvicorn.Server):
+    def __init__(self, options: uvicorn.Config, dispatcher: Dispatcher, say: Callable[[str], None]) -> None:
+        super().__init__(options)
+        self._dispatcher = dispatcher
+        self._say = say
+
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Uvicorn's own raises the signal again afterwards, which would cut the replicas' shutdown short."""
+        caught = [number for number in STOP_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
+        for number in caught:
+            signal.signal(number, self.handle_exit)
+        try:
+            yield
+        finally:
+            for number in caught:
+                signal.signal(number, signal.default_int_handler)
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        self.force_exit = self.should_exit and sig == signal.SIGINT
+        self.should_exit = True
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._say("Finishing the open requests; Ctrl-C again drops them")
+        self._dispatcher.end_event_streams()
+        await super().shutdown(sockets)

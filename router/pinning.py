@@ -1,0 +1,89 @@
+"""Makes Ray Serve deliver a call to the replica that the caller names, or fail at once.
+
+Serve's public hook can only rank candidates. It cannot refuse, it gives up a choice when a queue probe is
+late, and it mixes up calls made for one HTTP request. So this file, and no other, uses Serve's internals.
+"""
+
+from collections.abc import AsyncGenerator
+from typing import Any
+
+import grpc
+from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
+from ray.serve.handle import DeploymentHandle
+from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
+
+# What a call may raise when its replica, or the way to it, fails.
+CALL_ERRORS = (ConnectionError, TimeoutError, RayError, RayServeException, grpc.RpcError)
+
+_TARGET = "_replica"
+
+
+class PinningRouter(RequestRouter):
+    """Serve copies this class by value, so it raises only built-in errors."""
+
+    async def _choose_replica_for_request(
+        self, pending_request: PendingRequest, *, is_retry: bool = False
+    ) -> RunningReplica:
+        if is_retry:
+            raise ConnectionRefusedError("the replica did not accept the call")
+        target = pending_request.kwargs.pop(_TARGET, None)
+        for replica_id, replica in self.curr_replicas.items():
+            if target in (None, replica_id.unique_id):
+                return replica
+        raise ConnectionRefusedError(f"{target or 'the deployment'} is not running")
+
+    async def choose_replicas(
+        self, candidate_replicas: list[RunningReplica], pending_request: PendingRequest | None = None
+    ) -> list[list[RunningReplica]]:
+        return [candidate_replicas]
+
+
+class PinnedHandle:
+    """The replicas of a deployment that uses `PinningRouter`. A call that never began raises
+    ConnectionRefusedError. Make and use it on one event loop."""
+
+    def __init__(self, handle: DeploymentHandle[Any]) -> None:
+        self._handle = handle
+        self._methods: dict[tuple[str, bool, bool], DeploymentHandle[Any]] = {}
+        self._router: Any = handle.options()._router
+
+    def replicas(self) -> list[str]:
+        """Those that Serve last knew to be running. A draining replica is not among them."""
+        router = self._router._asyncio_router.request_router
+        return [each.unique_id for each in list(router.curr_replicas)] if router else []
+
+    async def call(self, replica: str | None, method: str, *args: Any, bulk: bool = False) -> Any:
+        """None is any replica. `bulk` sends the arguments and the result through Ray's object store."""
+        response = self._send(replica, method, args, stream=False, bulk=bulk)
+        try:
+            return await response
+        except BaseException:
+            _cancel(response)
+            raise
+
+    async def stream(self, replica: str, method: str, *args: Any) -> AsyncGenerator[Any, None]:
+        """Closing the generator cancels the call."""
+        response = self._send(replica, method, args, stream=True, bulk=False)
+        try:
+            async for item in response:
+                yield item
+        except BaseException:
+            _cancel(response)
+            raise
+
+    def _send(
+        self, replica: str | None, method: str, args: tuple[Any, ...], *, stream: bool, bulk: bool
+    ) -> Any:
+        handle = self._methods.get((method, stream, bulk))
+        if handle is None:
+            handle = self._handle.options(method_name=method, stream=stream, _by_reference=bulk)
+            self._methods[method, stream, bulk] = handle
+        return handle.remote(*args, **{_TARGET: replica})
+
+
+def _cancel(response: Any) -> None:
+    # `response.cancel()` misses a call that was accepted just before its reader was cancelled.
+    sent = response._replica_result_future
+    if not sent.cancel() and not sent.cancelled() and sent.exception() is None:
+        sent.result().cancel()
