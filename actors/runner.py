@@ -10,17 +10,22 @@ import torch
 from torch import Tensor
 
 from actors.backends.batch import Batch, Ints, Kind
+from actors.backends.cpu.backend import CpuBackend
+from actors.backends.cpu.build import BuildError
+from actors.backends.cpu.library import Kernels
+from actors.backends.cuda import CudaBackend
 from actors.backends.interface import Backend
 from actors.backends.reference import ReferenceBackend
 from actors.backends.threads import usable_cpus
 from actors.config import EngineConfig
-from actors.models.checkpoint import Checkpoint
+from actors.models.checkpoint import Checkpoint, ModelError
 from actors.models.layout import ModelLayout
 from actors.models.llama import Llama
 from actors.models.readout import Readout
+from actors.models.warmup import largest_steps
 from actors.models.weights import Weights
 from actors.profiling import marked
-from actors.step import PageCopy, SpanResult, Step
+from actors.step import PageCopy, Span, SpanResult, Step
 
 __all__ = ["ModelLayout", "ModelRunner"]
 
@@ -44,7 +49,13 @@ class ModelRunner:
         weights = Weights(checkpoint, layout.weight_dtype)
         self._ops = _create_backend(layout, self._tokens_per_block, threads)
         self.device = self._ops.device
-        model = Llama(layout.architecture, weights, self._ops, layout.context_tokens)
+        try:
+            model = Llama(layout.architecture, weights, self._ops, layout.context_tokens)
+        except torch.OutOfMemoryError:
+            size = f"{layout.weight_bytes / 2**30:.1f} GiB"
+            raise ModelError(
+                f"the weights of {checkpoint.name} ({size}) do not fit the GPU's free memory"
+            ) from None
         self._forward = self._ops.capture(model.forward)
         self._readout = Readout(self._ops, model.head)
         self.fingerprint = _fingerprint(layout, weights.digest(threads), self._tokens_per_block)
@@ -59,8 +70,27 @@ class ModelRunner:
         self._pages = list(pages)
 
     def free_device_bytes(self, max_num_tokens: int, max_batch_size: int) -> int | None:
-        """The GPU memory that the largest steps leave for pages. None without a GPU."""
-        return None
+        """The GPU memory that the largest steps leave for pages, or None on a CPU. Call it before `attach`.
+
+        Running them also compiles every kernel, so that no request waits for that.
+        """
+        if not self.layout.on_gpu:
+            return None
+        assert not self._pages, "the warm-up replaces the attached pages"
+        torch.cuda.empty_cache()
+        sizes = [group.page_bytes for group in self.layout.groups]
+        self.attach([torch.zeros(1, size, dtype=torch.uint8, device=self.device) for size in sizes])
+        try:
+            for step in largest_steps(self.layout, self._tokens_per_block, max_num_tokens, max_batch_size):
+                self.run(step)
+        except torch.OutOfMemoryError:
+            raise ModelError(
+                f"a step of {max_num_tokens} tokens does not fit the GPU; lower max_num_tokens"
+            ) from None
+        finally:
+            self._pages = ()
+        # torch's allocator still holds what those steps needed, so that does not count as free.
+        return int(torch.cuda.mem_get_info(self.device)[0])
 
     @torch.inference_mode()
     def run(self, step: Step) -> list[SpanResult]:
@@ -69,11 +99,16 @@ class ModelRunner:
             with marked("copy pages"):
                 for copy in step.copies:
                     self._copy(copy)
-        if not step.spans:
-            return []
+        results = self._compute(step.spans) if step.spans else []
+        if self.layout.on_gpu:
+            # The caller may now move these pages, and the next plan reuses FlashInfer's staging buffer.
+            torch.cuda.current_stream(self.device).synchronize()
+        return results
+
+    def _compute(self, spans: Sequence[Span]) -> list[SpanResult]:
         with marked("plan"):
-            order = sorted(range(len(step.spans)), key=lambda index: Kind.of(step.spans[index]))
-            batch = Batch.of([step.spans[index] for index in order], self._tokens_per_block)
+            order = sorted(range(len(spans)), key=lambda index: Kind.of(spans[index]))
+            batch = Batch.of([spans[index] for index in order], self._tokens_per_block)
             self._check(batch)
             self._ops.plan(batch)
         with marked("forward"):
@@ -108,6 +143,18 @@ def _check_range(name: str, values: Ints, end: int) -> None:
 
 
 def _create_backend(layout: ModelLayout, tokens_per_block: int, threads: int) -> Backend:
+    if layout.backend == "cuda":
+        if not torch.cuda.is_available():
+            raise ModelError("the cuda backend needs a GPU, and torch finds none; set backend to auto or cpu")
+        try:
+            return CudaBackend(layout.attention, tokens_per_block, layout.dtype)
+        except ImportError as error:
+            raise ModelError(f"the cuda backend needs FlashInfer ({error}); install saltern[cuda]") from error
+    if layout.backend == "cpu":
+        try:
+            return CpuBackend(layout.attention, tokens_per_block, Kernels(threads))
+        except BuildError as error:
+            logger.warning("Using plain torch, which is several times slower than the CPU kernels: %s", error)
     return ReferenceBackend(layout.attention, tokens_per_block, threads)
 
 

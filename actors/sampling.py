@@ -1,4 +1,4 @@
-"""From logits to tokens and logprobs. A draw depends on its seed, position and logits, and on nothing else."""
+"""From logits to tokens and logprobs. A draw depends on its seed, position and logits alone."""
 
 import math
 from collections.abc import Sequence

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from actors.backends.batch import Batch, Ints
+from actors.backends.batch import Batch
 from actors.backends.interface import AttentionGroup, Forward, Matrix, Norm
 
 
@@ -71,5 +73,5 @@ class DenseOps:
         pages[self._row_slots[group], :, self._row_places] = keys_and_values
         return heads[:, : shape.query_heads], pages
 
-    def _upload(self, values: Ints) -> Tensor:
+    def _upload(self, values: NDArray[np.integer]) -> Tensor:
         return torch.from_numpy(values).to(self.device, non_blocking=True)

@@ -48,7 +48,8 @@ def download(model: str, files: Sequence[str] = _SMALL_FILES, revision: str | No
         raise ModelError(f"{model} is gated; accept its terms on the hub and set HF_TOKEN") from None
     except errors.RepositoryNotFoundError:
         raise ModelError(
-            f"{model} is neither a folder nor a model on the hub; check the name, or set HF_TOKEN if it is private"
+            f"{model} is neither a folder nor a model on the hub; "
+            "check the name, or set HF_TOKEN if it is private"
         ) from None
     except errors.LocalEntryNotFoundError:
         raise ModelError(

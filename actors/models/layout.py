@@ -84,6 +84,6 @@ def _check_cuda(config: EngineConfig, attention: list[AttentionGroup]) -> None:
     for group in attention:
         if group.head_dim not in _CUDA_HEAD_DIMS:
             raise ModelError(
-                f"the cuda backend supports a head_dim of 64, 128 or 256, and this model's is {group.head_dim}; "
+                f"the cuda backend needs a head_dim of 64, 128 or 256, not {group.head_dim}; "
                 "set backend to cpu"
             )

@@ -40,7 +40,7 @@ class Weights:
             )
         if tensor.shape != shape:
             raise ModelError(
-                f"{name} of {self._model} has the shape {tuple(tensor.shape)}, but config.json implies {shape}"
+                f"{name} of {self._model} has the shape {tuple(tensor.shape)}, but its config says {shape}"
             )
         return tensor.to(self._dtype or tensor.dtype, copy=True)
 

@@ -1,0 +1,1 @@
+"""The tuned CPU backend: C kernels, compiled on the machine that runs them."""

@@ -1,0 +1,73 @@
+// What Python hands the kernels. library.py has the same structures, field for field.
+//
+// Every sum in these kernels adds its terms in one fixed order, whatever the tile, the thread or the other
+// rows. A row's result therefore does not depend, in any bit, on how a step was put together.
+#pragma once
+
+#include "team.h"
+#include "vectors.h"
+
+// Weights are packed as [outputs / PANEL][inputs][PANEL], and attention takes PANEL queries at a time.
+#define PANEL (2 * LANES)
+
+enum op_kind { ROWS, NORM, LINEAR, GATED, ROTATE, STORE, ATTEND };
+enum weight_type { FLOAT32, BFLOAT16, FLOAT16 };
+
+// Up to PANEL queries of one sequence. A KV head's queries are numbered by row, then by query head.
+struct tile {
+    int32_t first_query, queries, table_start;
+};
+
+// One layer group's pages, and this step's way into them.
+struct group {
+    int32_t query_heads, kv_heads, head_dim, tokens_per_block;
+    float scale;
+    int32_t tile_count;
+    int64_t page_floats, scratch_floats;
+    float *pages;    // [slots][layers][2][tokens_per_block][kv_heads][head_dim]
+    float *scratch;  // [threads][scratch_floats]
+    const struct tile *tiles;
+    const int32_t *table;
+    const int32_t *blocks, *offsets, *positions, *shared_ends, *own_starts;  // For each row, as in batch.py.
+};
+
+struct op {
+    int32_t kind, weight_type, inputs, outputs, layer;
+    float epsilon;
+    const void *x;  // [rows][inputs]
+    float *out;     // [rows][outputs]
+    const void *weight;
+    const float *bias, *residual;  // Either may be null.
+    const struct group *group;
+};
+
+// Input k of one panel, widened exactly. A word of bfloat16 holds a lane of each vector, so that widening
+// takes one shift and one mask.
+INLINE void load_weights(enum weight_type type, const char *panel, int64_t k, floats pair[2]) {
+    if (type == BFLOAT16) {
+        words both = (words)load(panel + k * 2 * PANEL);
+        pair[0] = (floats)(both << 16);
+        pair[1] = (floats)(both & 0xffff0000);
+    } else if (type == FLOAT16) {
+        pair[0] = load_float16(panel + k * 2 * PANEL);
+        pair[1] = load_float16(panel + k * 2 * PANEL + PANEL);
+    } else {
+        pair[0] = load(panel + k * 4 * PANEL);
+        pair[1] = load(panel + k * 4 * PANEL + 2 * PANEL);
+    }
+}
+
+INLINE const char *weights_at(const struct op *op, int64_t panel, int k) {
+    return (const char *)op->weight + (panel * op->inputs + k) * PANEL * (op->weight_type == FLOAT32 ? 4 : 2);
+}
+
+// The keys of the op's layer at one place of one slot. The values lie a block's keys further on.
+INLINE float *keys_at(const struct op *op, int64_t slot, int place) {
+    const struct group *group = op->group;
+    int64_t token = (int64_t)op->layer * 2 * group->tokens_per_block + place;
+    return group->pages + slot * group->page_floats + token * group->kv_heads * group->head_dim;
+}
+
+void run_linear(struct team *team, const struct op *op, int rows);
+void run_attention(struct team *team, const struct op *op);
+void run_rowwise(struct team *team, const struct op *op, int rows);

@@ -1,0 +1,62 @@
+"""The kernels as Python sees them. kernels.h explains the structures."""
+
+import ctypes
+import weakref
+from collections.abc import Sequence
+from ctypes import c_float, c_int, c_int32, c_int64, c_void_p
+from enum import IntEnum
+
+import torch
+
+from actors.backends.cpu.build import NATIVE, load_library
+
+WEIGHT_TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+ROW_ARRAYS = ("blocks", "offsets", "positions", "shared_ends", "own_starts")
+
+
+class OpKind(IntEnum):
+    ROWS, NORM, LINEAR, GATED, ROTATE, STORE, ATTEND = range(7)
+
+
+class Group(ctypes.Structure):
+    _fields_ = (
+        *((name, c_int32) for name in ("query_heads", "kv_heads", "head_dim", "tokens_per_block")),
+        ("scale", c_float),
+        ("tile_count", c_int32),
+        ("page_floats", c_int64),
+        ("scratch_floats", c_int64),
+        *((name, c_void_p) for name in ("pages", "scratch", "tiles", "table", *ROW_ARRAYS)),
+    )
+
+
+class Op(ctypes.Structure):
+    _fields_ = (
+        *((name, c_int32) for name in ("kind", "weight_type", "inputs", "outputs", "layer")),
+        ("epsilon", c_float),
+        *((name, c_void_p) for name in ("x", "out", "weight", "bias", "residual", "group")),
+    )
+
+
+class Kernels:
+    """The compiled kernels and the threads that run them. Raises BuildError."""
+
+    def __init__(self, threads: int, target: Sequence[str] = NATIVE) -> None:
+        self._library = library = load_library(target)
+        library.team_create.restype = c_void_p
+        library.attention_scratch_floats.restype = c_int64
+        library.run_program.argtypes = c_void_p, c_void_p, c_int, c_int
+        self._team = c_void_p(library.team_create(threads))
+        if not self._team:
+            raise MemoryError("no memory for the kernels' threads")
+        # Not at exit, when a daemon thread may still be inside a step.
+        weakref.finalize(self, library.team_destroy, self._team).atexit = False
+        self.threads: int = library.team_size(self._team)
+        self.lanes: int = library.vector_lanes()
+
+    def run(self, ops: "ctypes.Array[Op]", rows: int) -> None:
+        """Run operations in order, without the GIL."""
+        if rows:
+            self._library.run_program(self._team, ops, len(ops), rows)
+
+    def scratch_floats(self, head_dim: int, keys: int) -> int:
+        return int(self._library.attention_scratch_floats(head_dim, keys))

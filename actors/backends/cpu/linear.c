@@ -1,0 +1,130 @@
+// Matrix products with packed weights, from one row (bound by memory) to thousands (bound by arithmetic).
+#include "kernels.h"
+
+#define TILE_ROWS 6       // Twelve sums, two weights, an input and a mask fill AVX2's sixteen registers.
+#define BLOCK_ROWS 96     // These rows' share of a chunk stays in the L2 cache,
+#define CHUNK_INPUTS 768  // and a panel's share of it in L1.
+#define TASK_PANELS 6
+#ifndef AHEAD
+#define AHEAD 2048
+#endif
+
+struct product {
+    const struct op *op;
+    int rows, panels, block_rows, task_panels, chunk_inputs;
+};
+
+// A few rows against one chunk of one panel.
+struct pass {
+    const float *x;
+    int64_t x_stride;
+    const char *weights;
+    int inputs, resumes;
+    floats (*sums)[2];
+    const char *ahead;  // Weights that a later pass needs, fetched at `ahead_bytes` for each input.
+    int64_t ahead_bytes;
+};
+
+INLINE void multiply_tile(const struct pass *pass, enum weight_type type, int rows) {
+    floats sums[TILE_ROWS][2];
+    UNROLLED for (int row = 0; row < rows; row++)
+        UNROLLED for (int half = 0; half < 2; half++) sums[row][half] = pass->resumes ? pass->sums[row][half] : splat(0);
+    const char *ahead = pass->ahead;
+    for (int64_t k = 0; k < pass->inputs; k++, ahead += pass->ahead_bytes) {
+        floats weights[2];
+        load_weights(type, pass->weights, k, weights);
+        __builtin_prefetch(ahead, 0, 2);
+        UNROLLED for (int row = 0; row < rows; row++) {
+            floats x = splat(pass->x[row * pass->x_stride + k]);
+            sums[row][0] = multiply_add(x, weights[0], sums[row][0]);
+            sums[row][1] = multiply_add(x, weights[1], sums[row][1]);
+        }
+    }
+    UNROLLED for (int row = 0; row < rows; row++)
+        UNROLLED for (int half = 0; half < 2; half++) pass->sums[row][half] = sums[row][half];
+}
+
+INLINE void multiply_typed(const struct pass *pass, enum weight_type type, int rows) {
+    UNROLLED for (int constant = 1; constant <= TILE_ROWS; constant++)
+        if (rows == constant) multiply_tile(pass, type, constant);
+}
+
+static __attribute__((noinline)) void multiply(const struct pass *pass, enum weight_type type, int rows) {
+    if (type == BFLOAT16) multiply_typed(pass, BFLOAT16, rows);
+    else if (type == FLOAT16) multiply_typed(pass, FLOAT16, rows);
+    else multiply_typed(pass, FLOAT32, rows);
+}
+
+// Rows go in tiles of even size, and each tile fetches its part of the next weights.
+static void multiply_block(struct pass pass, enum weight_type type, int rows) {
+    int tiles = divide_up(rows, TILE_ROWS);
+    pass.ahead_bytes = divide_up(PANEL * (type == FLOAT32 ? 4 : 2), tiles);
+    for (; tiles > 0; tiles--) {
+        int tile_rows = divide_up(rows, tiles);
+        multiply(&pass, type, tile_rows);
+        rows -= tile_rows;
+        pass.x += tile_rows * pass.x_stride;
+        pass.sums += tile_rows;
+        pass.ahead += pass.inputs * pass.ahead_bytes;
+    }
+}
+
+// A gated panel holds LANES outputs' gates, then their ups.
+static void finish(const struct op *op, int64_t row, int panel, const floats sums[2]) {
+    floats y[2] = {sums[0], sums[1]};
+    if (op->bias)
+        for (int half = 0; half < 2; half++) y[half] += load(op->bias + panel * PANEL + half * LANES);
+    if (op->kind == GATED) {
+        int column = panel * LANES;
+        store_some(op->out + row * op->outputs + column, y[0] / (1 + exponential(-y[0])) * y[1], op->outputs - column);
+        return;
+    }
+    for (int half = 0, column = panel * PANEL; half < 2 && column < op->outputs; half++, column += LANES) {
+        int64_t at = row * op->outputs + column;
+        if (op->residual) y[half] += load_some(op->residual + at, op->outputs - column);
+        store_some(op->out + at, y[half], op->outputs - column);
+    }
+}
+
+static void product_task(const void *job, int task, int thread) {
+    const struct product *product = job;
+    const struct op *op = product->op;
+    int tasks_across = divide_up(product->panels, product->task_panels);
+    int first_row = task / tasks_across * product->block_rows;
+    int first_panel = task % tasks_across * product->task_panels;
+    int rows = smaller(product->block_rows, product->rows - first_row);
+    int panels = smaller(product->task_panels, product->panels - first_panel);
+    floats sums[TASK_PANELS][BLOCK_ROWS][2];
+
+    for (int k = 0; k < op->inputs; k += product->chunk_inputs) {
+        int end = smaller(k + product->chunk_inputs, op->inputs);
+        for (int i = 0; i < panels; i++) {
+            struct pass pass = {
+                .x = (const float *)op->x + (int64_t)first_row * op->inputs + k,
+                .x_stride = op->inputs,
+                .weights = weights_at(op, first_panel + i, k),
+                .inputs = end - k,
+                .resumes = k > 0,
+                .sums = sums[i],
+                .ahead = i + 1 < panels     ? weights_at(op, first_panel + i + 1, k)
+                         : end < op->inputs ? weights_at(op, first_panel, end)
+                                            : weights_at(op, first_panel + panels, 0),
+            };
+            if (rows <= TILE_ROWS) pass.ahead = pass.weights + AHEAD;
+            multiply_block(pass, op->weight_type, rows);
+        }
+    }
+    for (int row = 0; row < rows; row++)
+        for (int i = 0; i < panels; i++) finish(op, first_row + row, first_panel + i, sums[i][row]);
+}
+
+void run_linear(struct team *team, const struct op *op, int rows) {
+    int panels = divide_up(op->outputs, op->kind == GATED ? LANES : PANEL);
+    int block_rows = divide_up(rows, divide_up(rows, BLOCK_ROWS) * TILE_ROWS) * TILE_ROWS;
+    int blocks = divide_up(rows, block_rows);
+    int chunks = rows <= TILE_ROWS ? 1 : divide_up(op->inputs, CHUNK_INPUTS);  // One tile reuses no weight.
+    // Sixteen tasks or more for each thread, so that they end together.
+    int task_panels = larger(1, smaller(TASK_PANELS, panels * blocks / (16 * team_size(team))));
+    struct product product = {op, rows, panels, block_rows, task_panels, divide_up(op->inputs, chunks)};
+    team_run(team, product_task, &product, blocks * divide_up(panels, task_panels));
+}

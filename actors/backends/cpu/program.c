@@ -1,0 +1,13 @@
+// The way in from Python.
+#include "kernels.h"
+
+int vector_lanes(void) { return LANES; }
+
+// Runs operations in order, each on the first `rows` rows of its arrays.
+void run_program(struct team *team, const struct op *ops, int count, int rows) {
+    for (const struct op *op = ops; op < ops + count; op++) {
+        if (op->kind == LINEAR || op->kind == GATED) run_linear(team, op, rows);
+        else if (op->kind == ATTEND) run_attention(team, op);
+        else run_rowwise(team, op, rows);
+    }
+}

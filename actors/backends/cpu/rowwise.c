@@ -1,0 +1,74 @@
+// The operations that treat each row alone.
+#include "kernels.h"
+
+#define TASK_ROWS 8
+
+struct job {
+    const struct op *op;
+    int rows;
+};
+
+static void unpack_row(const struct op *op, int64_t row) {
+    int index = ((const int32_t *)op->x)[row];
+    const char *panel = weights_at(op, index / PANEL, 0);
+    for (int k = 0; k < op->inputs; k++) {
+        floats pair[2];
+        load_weights(op->weight_type, panel, k, pair);
+        op->out[row * op->inputs + k] = pair[index % PANEL / LANES][index % LANES];
+    }
+}
+
+static void normalise(const struct op *op, int64_t row) {
+    int size = op->inputs;
+    const float *x = (const float *)op->x + row * size, *weight = op->weight;
+    floats squares = splat(0);
+    for (int i = 0; i < size; i += LANES) {
+        floats value = load_some(x + i, size - i);
+        squares = multiply_add(value, value, squares);
+    }
+    float sum = 0;
+    for (int lane = 0; lane < LANES; lane++) sum += squares[lane];
+    float scale = 1 / sqrtf(sum / size + op->epsilon);
+    for (int i = 0; i < size; i += LANES)
+        store_some(op->out + row * size + i, load_some(x + i, size - i) * scale * load_some(weight + i, size - i), size - i);
+}
+
+static void rotate(const struct op *op, int64_t row) {
+    const struct group *group = op->group;
+    int half = group->head_dim / 2;
+    const float *angles = (const float *)op->weight + (int64_t)group->positions[row] * group->head_dim;
+    for (int head = 0; head < group->query_heads + group->kv_heads; head++) {
+        float *x = op->out + row * op->outputs + head * group->head_dim;
+        for (int i = 0; i < half; i += LANES) {
+            int left = half - i;
+            floats cos = load_some(angles + i, left), sin = load_some(angles + half + i, left);
+            floats first = load_some(x + i, left), second = load_some(x + half + i, left);
+            store_some(x + i, first * cos - second * sin, left);
+            store_some(x + half + i, second * cos + first * sin, left);
+        }
+    }
+}
+
+static void store_in_page(const struct op *op, int64_t row) {
+    const struct group *group = op->group;
+    int64_t size = group->kv_heads * group->head_dim;
+    const float *from = (const float *)op->x + row * op->inputs + group->query_heads * group->head_dim;
+    float *to = keys_at(op, group->table[group->blocks[row]], group->offsets[row] % group->tokens_per_block);
+    memcpy(to, from, size * sizeof(float));
+    memcpy(to + group->tokens_per_block * size, from + size, size * sizeof(float));
+}
+
+static void rows_task(const void *argument, int task, int thread) {
+    const struct job *job = argument;
+    const struct op *op = job->op;
+    for (int row = task * TASK_ROWS; row < smaller((task + 1) * TASK_ROWS, job->rows); row++) {
+        if (op->kind == ROWS) unpack_row(op, row);
+        else if (op->kind == NORM) normalise(op, row);
+        else if (op->kind == ROTATE) rotate(op, row);
+        else store_in_page(op, row);
+    }
+}
+
+void run_rowwise(struct team *team, const struct op *op, int rows) {
+    team_run(team, rows_task, &(struct job){op, rows}, divide_up(rows, TASK_ROWS));
+}
