@@ -5,9 +5,7 @@
 #define BLOCK_ROWS 96     // These rows' share of a chunk stays in the L2 cache,
 #define CHUNK_INPUTS 768  // and a panel's share of it in L1.
 #define TASK_PANELS 6
-#ifndef AHEAD
-#define AHEAD 2048
-#endif
+#define STREAM_AHEAD_BYTES 4096  // For a single tile, which reads the weights straight through.
 
 struct product {
     const struct op *op;
@@ -30,14 +28,19 @@ INLINE void multiply_tile(const struct pass *pass, enum weight_type type, int ro
     UNROLLED for (int row = 0; row < rows; row++)
         UNROLLED for (int half = 0; half < 2; half++) sums[row][half] = pass->resumes ? pass->sums[row][half] : splat(0);
     const char *ahead = pass->ahead;
+    const float *x[TILE_ROWS];
+    UNROLLED for (int row = 0; row < rows; row++) {
+        x[row] = pass->x + row * pass->x_stride;
+        __asm__("" : "+r"(x[row]));  // Or the compiler derives each row's address from the last, in the loop.
+    }
+    _Pragma("GCC unroll 2")
     for (int64_t k = 0; k < pass->inputs; k++, ahead += pass->ahead_bytes) {
         floats weights[2];
         load_weights(type, pass->weights, k, weights);
-        __builtin_prefetch(ahead, 0, 2);
+        __builtin_prefetch(ahead);
         UNROLLED for (int row = 0; row < rows; row++) {
-            floats x = splat(pass->x[row * pass->x_stride + k]);
-            sums[row][0] = multiply_add(x, weights[0], sums[row][0]);
-            sums[row][1] = multiply_add(x, weights[1], sums[row][1]);
+            sums[row][0] = multiply_add(splat(x[row][k]), weights[0], sums[row][0]);
+            sums[row][1] = multiply_add(splat(x[row][k]), weights[1], sums[row][1]);
         }
     }
     UNROLLED for (int row = 0; row < rows; row++)
@@ -110,7 +113,7 @@ static void product_task(const void *job, int task, int thread) {
                          : end < op->inputs ? weights_at(op, first_panel, end)
                                             : weights_at(op, first_panel + panels, 0),
             };
-            if (rows <= TILE_ROWS) pass.ahead = pass.weights + AHEAD;
+            if (rows <= TILE_ROWS) pass.ahead = pass.weights + STREAM_AHEAD_BYTES;
             multiply_block(pass, op->weight_type, rows);
         }
     }

@@ -36,6 +36,15 @@ INLINE int divide_up(int a, int b) { return (a + b - 1) / b; }
 INLINE floats splat(float value) { return value - (floats){0}; }
 INLINE floats pick(ints mask, floats yes, floats no) { return (floats)((mask & (ints)yes) | (~mask & (ints)no)); }
 
+// Gives `b` if either is NaN.
+INLINE floats maximum(floats a, floats b) {
+#if defined(__AVX__) && LANES == 8
+    return _mm256_max_ps(a, b);
+#else
+    return pick(a > b, a, b);
+#endif
+}
+
 INLINE floats load(const void *from) {
     floats value;
     memcpy(&value, from, sizeof value);
@@ -46,7 +55,7 @@ INLINE floats load(const void *from) {
 INLINE floats load_some(const float *from, int count) {
     if (count >= LANES) return load(from);
     floats value = {0};
-    memcpy(&value, from, 4 * count);
+    if (count > 0) memcpy(&value, from, 4 * count);
     return value;
 }
 
