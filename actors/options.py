@@ -83,25 +83,25 @@ class ScoreOptions(CacheOptions):
 class GenerateOptions(CacheOptions):
     """A sampling field that is left out takes the checkpoint's default, or else has no effect."""
 
-    max_tokens: int | None = Field(None, ge=0)
-    min_tokens: int = Field(0, ge=0)
-    n: int = Field(1, ge=1)
-    temperature: float | None = Field(None, ge=0, le=100)
-    top_k: int | None = Field(None, ge=-1)
-    top_p: float | None = Field(None, ge=0, le=1)
-    min_p: float | None = Field(None, ge=0, le=1)
-    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
-    presence_penalty: float | None = Field(None, ge=-2, le=2)
-    frequency_penalty: float | None = Field(None, ge=-2, le=2)
+    max_tokens: int | None = Field(default=None, ge=0)
+    min_tokens: int = Field(default=0, ge=0)
+    n: int = Field(default=1, ge=1)
+    temperature: float | None = Field(default=None, ge=0, le=100)
+    top_k: int | None = Field(default=None, ge=-1)
+    top_p: float | None = Field(default=None, ge=0, le=1)
+    min_p: float | None = Field(default=None, ge=0, le=1)
+    repetition_penalty: float | None = Field(default=None, ge=0.01, le=100)
+    presence_penalty: float | None = Field(default=None, ge=-2, le=2)
+    frequency_penalty: float | None = Field(default=None, ge=-2, le=2)
     # JSON's keys are text.
     logit_bias: dict[Annotated[int, Field(strict=False)], Annotated[float, Field(ge=-100, le=100)]] = {}
-    seed: int | None = Field(None, ge=-(2**63), lt=_SEEDS)
-    stop: list[str] = Field([], fail_fast=True)
+    seed: int | None = Field(default=None, ge=-(2**63), lt=_SEEDS)
+    stop: list[str] = Field(default=[], fail_fast=True)
     stop_token_ids: TokenIds = []
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     skip_special_tokens: bool = True
-    logprobs: int | None = Field(None, ge=0)
+    logprobs: int | None = Field(default=None, ge=0)
     echo: bool = False
 
     @field_validator("stop", mode="before", json_schema_input_type=str | list[str])

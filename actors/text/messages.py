@@ -8,7 +8,7 @@ from actors.options import Options
 from actors.requests import InvalidRequestError
 from actors.text.tokenizer import Tokenizer
 
-# transformers takes a template's variables and its own arguments, a template among them, as one set of keywords.
+# transformers takes a template's variables in the same keywords as its own arguments, such as the template.
 _RESERVED_VARIABLES = frozenset(
     """add_generation_prompt chat_template continue_final_message conversation conversations documents
     max_length messages padding return_assistant_tokens_mask return_dict return_tensors
@@ -37,7 +37,7 @@ class Message(Options):
     model_config = ConfigDict(extra="ignore")
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: list[TextPart] | None = Field(None, fail_fast=True)
+    content: list[TextPart] | None = Field(default=None, fail_fast=True)
     name: str | None = None
 
     @field_validator("content", mode="before", json_schema_input_type=str | list[TextPart] | None)
@@ -73,7 +73,7 @@ class Chat(Options):
     messages: list[Message] = Field(min_length=1, fail_fast=True)
     add_generation_prompt: bool | None = None  # Unless the final message is continued.
     continue_final_message: bool = False
-    chat_template_kwargs: dict[str, Any] = {}
+    chat_template_kwargs: dict[str, Any] = Field(default={})
     reasoning_effort: str | None = None
 
     @model_validator(mode="after")

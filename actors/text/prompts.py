@@ -1,12 +1,12 @@
 """From what a caller wrote to tokens that the model can take."""
 
-from typing import Annotated, NamedTuple, TypeGuard
+from typing import Annotated, NamedTuple, Self, TypeGuard
 
-from pydantic import PlainValidator
+from pydantic import Field, PlainValidator, model_validator
 
 from actors.options import check_tokens
 from actors.requests import InvalidRequestError, ModelInfo
-from actors.text.messages import Chat
+from actors.text.messages import Chat, Message
 from actors.text.tokenizer import Tokenizer
 
 Text = str | list[int]  # Text, or its token ids.
@@ -90,3 +90,23 @@ class Encoder:
         return InvalidRequestError(
             field, f"the maximum context length is {self.info.max_seq_len} tokens, and this takes {size}"
         )
+
+
+class PromptOrChat(Chat):
+    """A prompt or messages, which become the same tokens as they do for generation."""
+
+    prompt: OneText | None = None
+    messages: list[Message] = Field(default=[], min_length=1, fail_fast=True)
+    add_special_tokens: bool | None = None  # True for a prompt. A chat template writes its own.
+
+    @model_validator(mode="after")
+    def _one_of_them(self) -> Self:
+        if (self.prompt is None) == (not self.messages):
+            raise InvalidRequestError("prompt", "give either prompt or messages")
+        return self
+
+    def encode(self, encoder: Encoder) -> list[int]:
+        if self.prompt is None:
+            text = self.render(encoder.tokenizer)
+            return encoder.tokens(text, "messages", add_special_tokens=self.add_special_tokens is True)
+        return encoder.tokens(self.prompt, "prompt", add_special_tokens=self.add_special_tokens is not False)

@@ -18,7 +18,7 @@ from cluster.api.discovery import discovery_router
 from cluster.api.endpoint import Endpoint, Served
 from cluster.api.errors import ApiError, error_response, rerank_error
 from cluster.api.service import ClusterService
-from cluster.api.settings import ApiSettings
+from cluster.api.settings import ApiSettings, RerankSettings
 
 ENDPOINTS: tuple[Endpoint[Any], ...] = (
     Endpoint("/v1/completions", completions.CompletionBody, completions.complete),
@@ -56,8 +56,7 @@ def create_app(
 ) -> FastAPI:
     """Blocks while the tokenizer loads. Raises ValueError if the rerank settings do not suit it."""
     tokenizer = Tokenizer.load(model_path)
-    rerank = settings.rerank
-    reranker = Reranker(tokenizer, rerank.template, rerank.yes_label, rerank.no_label)
+    reranker = _reranker(tokenizer, settings.rerank)
     served = Served(settings.served_model_name or model_name, service, tokenizer, reranker, settings.limits)
 
     # The interactive documentation pages would load their scripts from the internet.
@@ -69,6 +68,15 @@ def create_app(
     for kind in (ApiError, UnavailableError, HTTPException):
         app.add_exception_handler(kind, _refuse)
     return app
+
+
+def _reranker(tokenizer: Tokenizer, settings: RerankSettings) -> Reranker | None:
+    try:
+        return Reranker(tokenizer, settings.template, settings.yes_label, settings.no_label)
+    except ValueError:
+        if settings.model_dump(exclude_defaults=True):
+            raise
+        return None  # Nobody asked for reranking, so it must not keep the model from being served.
 
 
 def _add(app: FastAPI, endpoint: Endpoint[Any], served: Served) -> None:

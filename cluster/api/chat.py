@@ -41,10 +41,10 @@ class ChatBody(GenerationBody, Chat):
         }
     )
 
-    max_tokens: int | None = Field(None, ge=1)
-    max_completion_tokens: int | None = Field(None, ge=1)
+    max_tokens: int | None = Field(default=None, ge=1)
+    max_completion_tokens: int | None = Field(default=None, ge=1)
     logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0)
+    top_logprobs: int = Field(default=0, ge=0)
 
     @model_validator(mode="after")
     def _alternatives_need_logprobs(self) -> Self:

@@ -49,7 +49,7 @@ class Served:
     name: str
     service: ClusterService
     tokenizer: Tokenizer
-    reranker: Reranker
+    reranker: Reranker | None  # None if the default labels or question do not suit the model.
     limits: Limits
 
     def check_name(self, name: str | None) -> None:

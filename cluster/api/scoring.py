@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, ConfigDict, Field
 from starlette.responses import Response
 
 from actors.options import CacheOptions
+from actors.requests import InvalidRequestError
 from actors.text.scoring import Scoring, score
 from cluster.api.endpoint import Body, Call, usage_fields
 from cluster.api.transport import json_response
@@ -39,9 +40,9 @@ class RerankBody(CacheOptions, Body):
 
     query: str
     documents: list[Document] = Field(fail_fast=True)
-    top_n: int | None = Field(None, ge=1)
+    top_n: int | None = Field(default=None, ge=1)
     return_documents: bool = True
-    max_tokens_per_doc: int | None = Field(None, ge=1, lt=2**31)
+    max_tokens_per_doc: int | None = Field(default=None, ge=1, lt=2**31)
 
 
 class RerankV2Body(RerankBody):
@@ -58,6 +59,8 @@ async def score_items(call: Call, body: ScoreBody) -> Response:
 
 async def rerank(call: Call, body: RerankBody) -> Response:
     """Order documents by their relevance to a query."""
+    if call.served.reranker is None:
+        raise InvalidRequestError("model", "to rerank with it, the server needs a rerank template and labels")
     request = await asyncio.to_thread(
         call.served.reranker.encode,
         call.encoder,

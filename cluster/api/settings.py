@@ -9,7 +9,7 @@ class Limits(Settings):
     """What one request may ask for."""
 
     max_body_bytes: Size = 32 * 2**20
-    max_json_depth: int = Field(64, ge=8, le=256)
+    max_json_depth: int = Field(default=64, ge=8, le=256)
     max_json_values: PositiveInt = 2**21
     max_salt_bytes: PositiveInt = 1024
     max_retention_ranges: PositiveInt = 1024
@@ -20,7 +20,7 @@ class Limits(Settings):
     max_choices: PositiveInt = 2048
     max_stop_strings: PositiveInt = 64
     max_stop_chars: PositiveInt = 1024
-    max_logprobs: int = Field(20, ge=0)
+    max_logprobs: int = Field(default=20, ge=0)
     max_logit_bias: PositiveInt = 1024
 
 
@@ -47,6 +47,6 @@ class RerankSettings(Settings):
 
 
 class ApiSettings(Settings):
-    served_model_name: str | None = Field(None, min_length=1)
+    served_model_name: str | None = Field(default=None, min_length=1)
     limits: Limits = Field(default_factory=Limits)
     rerank: RerankSettings = Field(default_factory=RerankSettings)

@@ -1,42 +1,22 @@
 """POST /tokenize and /detokenize"""
 
 import asyncio
-from typing import Any, Self
+from typing import Any
 
-from pydantic import ConfigDict, Field, model_validator
+from pydantic import ConfigDict
 from starlette.responses import Response
 
 from actors.options import TokenIds, check_tokens
-from actors.requests import InvalidRequestError
-from actors.text.messages import Chat, Message
-from actors.text.prompts import Encoder, OneText
+from actors.text.prompts import PromptOrChat
 from cluster.api.chat import UNSUPPORTED_IN_PROMPT
 from cluster.api.endpoint import Body, Call
 from cluster.api.transport import json_response
 
 
-class PromptBody(Chat, Body):
-    """A prompt or messages, which become the same tokens as on the generation routes."""
-
+class PromptBody(PromptOrChat, Body):
     model_config = ConfigDict(extra="ignore")
 
     unsupported = UNSUPPORTED_IN_PROMPT
-
-    prompt: OneText | None = None
-    messages: list[Message] = Field([], min_length=1, fail_fast=True)
-    add_special_tokens: bool | None = None  # True for a prompt. A chat template writes its own.
-
-    @model_validator(mode="after")
-    def _one_of_them(self) -> Self:
-        if (self.prompt is None) == (not self.messages):
-            raise InvalidRequestError("prompt", "give either prompt or messages")
-        return self
-
-    def encode(self, encoder: Encoder) -> list[int]:
-        if self.prompt is None:
-            text = self.render(encoder.tokenizer)
-            return encoder.tokens(text, "messages", add_special_tokens=self.add_special_tokens is True)
-        return encoder.tokens(self.prompt, "prompt", add_special_tokens=self.add_special_tokens is not False)
 
 
 class TokenizeBody(PromptBody):

@@ -1,0 +1,143 @@
+"""The engine as a Python library."""
+
+import asyncio
+import os
+from collections.abc import AsyncGenerator, Generator
+from contextlib import aclosing
+from typing import Any, Literal, Self
+
+from actors import blocking
+from actors.config import DEFAULT_MODEL, EngineConfig
+from actors.engine.core import EngineCore
+from actors.options import GenerateOptions, NamespaceOptions
+from actors.requests import InvalidRequestError
+from actors.text.conversation import Conversation
+from actors.text.messages import Chat
+from actors.text.prompts import Encoder, ManyTexts, PromptOrChat, Text
+from actors.text.replies import CachedBlock, Chunk, Reply, Scores
+from actors.text.scoring import Scoring, score
+from actors.text.tokenizer import Tokenizer
+from kvcache.keys import Chain, Key, namespace_key
+from kvcache.tiers import Tier
+
+Messages = list[dict[str, Any]]
+Prompts = Text | list[str] | list[list[int]]
+
+
+class _Completion(GenerateOptions):
+    prompt: ManyTexts
+    add_special_tokens: bool = True
+
+
+class _Chat(GenerateOptions, Chat):
+    pass
+
+
+class _Lookup(NamespaceOptions, PromptOrChat):
+    pass
+
+
+class Engine:
+    """A model and its cache in this process.
+
+    Methods may be called from any thread or event loop, and concurrent calls share batches and the cache.
+    Their options are the fields of the HTTP API. A bad one raises `InvalidRequestError`.
+    """
+
+    def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **settings: Any) -> None:
+        """Load a hub name or a folder. `settings` are those of an engine in the configuration file."""
+        self._core = EngineCore(EngineConfig(model=os.fspath(model), **settings))
+        try:
+            self._encoder = Encoder(Tokenizer.load(self._core.checkpoint.path), self._core.info)
+        except BaseException:
+            self._core.close()
+            raise
+
+    def close(self) -> None:
+        """Fail the calls in progress, write what is worth keeping to the disk tier, and stop."""
+        self._core.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def generate(self, prompt: Prompts, **options: Any) -> Reply:
+        """Continue one prompt or several, given as text or as token ids."""
+        return blocking.wait(self._completion(prompt, options).reply())
+
+    async def agenerate(self, prompt: Prompts, **options: Any) -> Reply:
+        return await (await asyncio.to_thread(self._completion, prompt, options)).reply()
+
+    def chat(self, messages: Messages, **options: Any) -> Reply:
+        """Write the next message of a chat."""
+        return blocking.wait(self._chat(messages, options).reply())
+
+    async def achat(self, messages: Messages, **options: Any) -> Reply:
+        return await (await asyncio.to_thread(self._chat, messages, options)).reply()
+
+    def stream(self, prompt: Prompts | Messages, **options: Any) -> Generator[Chunk, None, None]:
+        """`generate` or `chat`, piece by piece. Closing the generator frees the work."""
+        return blocking.iterate(self._conversation(prompt, options).stream())
+
+    async def astream(self, prompt: Prompts | Messages, **options: Any) -> AsyncGenerator[Chunk, None]:
+        conversation = await asyncio.to_thread(self._conversation, prompt, options)
+        async with aclosing(conversation.stream()) as chunks:
+            async for chunk in chunks:
+                yield chunk
+
+    def score(
+        self, query: Text, items: list[str] | list[list[int]], label_token_ids: list[int], **options: Any
+    ) -> Scores:
+        """The probabilities of the labels after the query and each item."""
+        return blocking.wait(self.ascore(query, items, label_token_ids, **options))
+
+    async def ascore(
+        self, query: Text, items: list[str] | list[list[int]], label_token_ids: list[int], **options: Any
+    ) -> Scores:
+        scoring = Scoring.parse(
+            options | {"query": query, "items": items, "label_token_ids": label_token_ids}
+        )
+        return await score(self._core, await asyncio.to_thread(scoring.encode, self._encoder))
+
+    def tokenize(self, prompt: Text | Messages, **options: Any) -> list[int]:
+        """The tokens that the model would see, by which retention ranges count."""
+        return PromptOrChat.parse(options | _as_field(prompt)).encode(self._encoder)
+
+    def lookup(self, prompt: Text | Messages, **options: Any) -> list[CachedBlock]:
+        """The leading blocks of a prompt that are cached under `cache_salt`. Changes nothing."""
+        return list(map(CachedBlock.of, blocking.wait(self._core.lookup(self._keys(prompt, options)))))
+
+    def prefetch(
+        self, prompt: Text | Messages, *, tier: Literal["device", "host"] = "device", **options: Any
+    ) -> int:
+        """Start raising those blocks to `tier`, without claiming them. Returns how many there are."""
+        if tier not in ("device", "host"):
+            raise InvalidRequestError("tier", "must be 'device' or 'host'")
+        return blocking.wait(self._core.prefetch(self._keys(prompt, options), Tier[tier.upper()]))
+
+    def _completion(self, prompt: object, options: dict[str, Any]) -> Conversation:
+        asked = _Completion.parse(options | {"prompt": prompt})
+        prompts = self._encoder.prompts(asked.prompt, add_special_tokens=asked.add_special_tokens)
+        return Conversation(self._core, self._encoder, prompts, asked)
+
+    def _chat(self, messages: object, options: dict[str, Any]) -> Conversation:
+        asked = _Chat.parse(options | {"messages": messages})
+        return Conversation(self._core, self._encoder, [self._encoder.chat(asked)], asked)
+
+    def _conversation(self, prompt: object, options: dict[str, Any]) -> Conversation:
+        return self._chat(prompt, options) if _is_chat(prompt) else self._completion(prompt, options)
+
+    def _keys(self, prompt: object, options: dict[str, Any]) -> list[Key]:
+        asked, info = _Lookup.parse(options | _as_field(prompt)), self._core.info
+        root = namespace_key(info.fingerprint, salt=asked.cache_salt)
+        return Chain(root, info.tokens_per_block, asked.encode(self._encoder)).keys
+
+
+def _is_chat(prompt: object) -> bool:
+    return isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], dict)
+
+
+def _as_field(prompt: object) -> dict[str, object]:
+    return {"messages" if _is_chat(prompt) else "prompt": prompt}
