@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from kvcache.keys import Key
 from kvcache.retention import DEFAULT_PRIORITY
+from router.cost import typical_costs
 
 if TYPE_CHECKING:
     from actors.engine.core import EngineCore
@@ -47,7 +48,7 @@ class Peers:
     async def fetch(self, wanted: PeerFetch) -> range:
         """The blocks that arrived. Whatever goes wrong, the request computes the rest."""
         tokens = len(wanted.keys) * self._engine.info.tokens_per_block
-        compute_s = tokens / self._engine.status().speeds.compute_tokens_per_s
+        compute_s = tokens * typical_costs([self._engine.status().speeds]).compute_s
         first = end = 0
         try:
             async with asyncio.timeout(_PATIENCE_S + compute_s):

@@ -3,8 +3,7 @@
 import asyncio
 import math
 import os
-import time
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import asdict, replace
 from typing import Any, NamedTuple
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple
 import ray
 from ray import serve
 
+from actors.coalescing import coalesced
 from actors.config import EngineConfig
 from actors.index import IndexAddress, open_index
 from actors.peers import PeerFetch, Peers
@@ -140,30 +140,6 @@ class Replica:
 
     async def share_retention(self, verdicts: list[SharedRetention]) -> None:
         await self._engine.share_retention(verdicts)
-
-
-async def coalesced(
-    updates: AsyncGenerator[Update, None],
-    gap_s: Callable[[], float],
-    clock: Callable[[], float] = time.monotonic,
-) -> AsyncGenerator[Update, None]:
-    """Merge the updates within a gap of the last one sent. The first and last tokens never wait."""
-    held: Update | None = None
-    sent_at = -math.inf
-    async for update in updates:
-        if held is None:
-            held = update
-        else:
-            held.tokens += update.tokens
-            held.logprobs += update.logprobs
-            held.finish = update.finish
-        if held.finish or clock() - sent_at >= gap_s():
-            if held.tokens:
-                sent_at = clock()
-            yield held
-            held = None
-    if held:
-        yield held
 
 
 def _replicas_on_host(replicas: int) -> int:

@@ -6,7 +6,6 @@ from typing import Any
 import ray
 from ray import serve
 from ray.serve import Application
-from ray.serve.config import RequestRouterConfig
 
 from actors.peers import HAND_OVER_S
 from actors.replica import Replica
@@ -43,7 +42,7 @@ def bind_replicas(
     config: ClusterConfig, *, on_gpu: bool, **options: Any
 ) -> tuple[Application, Application | str]:
     """The engines, and their index: a deployment, or the URL of a Redis."""
-    pinned = RequestRouterConfig(request_router_class=PinningRouter)
+    pinned = {"request_router_class": PinningRouter}
     index = config.redis_url or _deployment(EmbeddedStore, INDEX, request_router_config=pinned).bind()
     replica = _deployment(
         Replica,

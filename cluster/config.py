@@ -90,7 +90,7 @@ def _read(path: Path, lines: dict[_KeyPath, int]) -> dict[str, Any]:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise ConfigError(f"{path}, line {line}: {error.problem}") from None
-    if not isinstance(data, dict | None):
+    if root is not None and not isinstance(data, dict | None):
         raise ConfigError(f"{path}, line {root.start_mark.line + 1}: expected `key: value` lines")
     return data or {}
 

@@ -10,6 +10,13 @@ applications:
     # Any setting of docs/configuration.md. A change here restarts every replica.
     args:
       model: HuggingFaceTB/SmolLM2-135M-Instruct
+    # Serve's faster transport. Here it also holds for a deployment whose ray_actor_options are replaced.
+    runtime_env:
+      env_vars:
+        RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD: "0"
+        RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP: "0"
+        RAY_SERVE_FREEZE_GC_ON_STARTUP: "1"
+        RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH: "1073741824"
     # A change here keeps the replicas that are running, and their caches.
     deployments:
       - name: Replica

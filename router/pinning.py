@@ -7,7 +7,7 @@ late, and it mixes up calls made for one HTTP request. So this file, and no othe
 from collections.abc import AsyncGenerator
 from typing import Any
 
-import grpc
+import grpc  # type: ignore[import-untyped]
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle

@@ -33,7 +33,7 @@ async def compare(
         results = {}
         for name in names or WORKLOADS:
             progress(f"Running {name}")
-            results[name] = _summarise(WORKLOADS[name], await _measure(WORKLOADS[name], clients, runs))
+            results[name] = summarise(WORKLOADS[name], await _measure(WORKLOADS[name], clients, runs))
     servers = [{"url": client.url, "model": client.model} for client in clients]
     return {"version": 1, "runs": runs, "servers": servers, "workloads": results}
 
@@ -50,7 +50,7 @@ async def _measure(workload: Workload, clients: list[Client], runs: int) -> list
     return samples
 
 
-def _summarise(workload: Workload, samples: list[list[float]]) -> Report:
+def summarise(workload: Workload, samples: list[list[float]]) -> Report:
     medians = [statistics.median(values) if values else None for values in samples]
     ours, peers = medians[0], [median for median in medians[1:] if median]
     ratio = None

@@ -91,8 +91,9 @@ class _Soak:
             await self._traffic.learn_answers(tie_margin)
             spared = (await self._describe())[0]["pid"]  # Only a process that lives on can show a leak.
             self._end = time.monotonic() + seconds
-            memory, *_ = await asyncio.gather(
-                self._watch_memory([self._server.process.pid, spared], seconds / 100),
+            memory: list[int] = []
+            await asyncio.gather(
+                self._watch_memory(memory, [self._server.process.pid, spared], seconds / 100),
                 self._cause_faults(spared, pause_s=min(20, seconds / 10)),
                 *(self._send() for _ in range(_CLIENTS)),
             )
@@ -114,15 +115,13 @@ class _Soak:
         while time.monotonic() < self._end:
             await self._traffic.send_one()
 
-    async def _watch_memory(self, pids: list[int], period_s: float) -> list[int]:
-        samples: list[int] = []
+    async def _watch_memory(self, samples: list[int], pids: list[int], period_s: float) -> None:
         while not samples or time.monotonic() < self._end:
             try:
                 samples.append(sum(psutil.Process(pid).memory_info().rss for pid in pids))
             except psutil.NoSuchProcess as error:
                 raise BenchError(f"process {error.pid} died, and the soak had not killed it") from None
             await asyncio.sleep(period_s)
-        return samples
 
     async def _cause_faults(self, spared: int, pause_s: float) -> None:
         """By turns, a replica dies with Redis running and with Redis dead."""

@@ -2,6 +2,9 @@
 
 import asyncio
 import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from fastapi import FastAPI
@@ -17,7 +20,20 @@ from cluster.ingress.dispatcher import Dispatcher
 def http_app(dispatcher: Dispatcher, config: ClusterConfig, *, loopback: bool) -> FastAPI:
     path = Checkpoint.open(config.model, weights=False).path
     admin_key = os.environ.get("SALTERN_ADMIN_KEY") or None
-    return create_app(dispatcher, path, config.model_name, config, admin_key=admin_key, loopback=loopback)
+    with _without_torch():
+        return create_app(dispatcher, path, config.model_name, config, admin_key=admin_key, loopback=loopback)
+
+
+@contextmanager
+def _without_torch() -> Iterator[None]:
+    """transformers imports torch if it can find it. A tokenizer does not need it, and it is large."""
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    hidden = sys.modules.setdefault("torch", None) is None  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        if hidden:
+            del sys.modules["torch"]
 
 
 class Ingress:

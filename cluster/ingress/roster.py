@@ -74,6 +74,7 @@ class Roster:
     async def _next(self, replica: str, updates: AsyncGenerator[Any, None]) -> Any:
         """A host that loses power closes no connection. Give up once Serve drops a replica that is silent."""
         loop = asyncio.get_running_loop()
+        timer: asyncio.TimerHandle
 
         def check() -> None:
             nonlocal timer

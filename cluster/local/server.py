@@ -87,7 +87,10 @@ async def _serve(
     dispatcher = Dispatcher.connect(config, serve.get_deployment_handle(REPLICA, _APP), index)
     try:
         host, port = listener.getsockname()[:2]
-        app = http_app(dispatcher, config, loopback=ipaddress.ip_address(host).is_loopback)
+        try:
+            app = http_app(dispatcher, config, loopback=ipaddress.ip_address(host).is_loopback)
+        except (ValueError, OSError) as error:
+            raise StartError(f"cannot serve {config.model_name}: {error}") from None
         await _await_replicas(dispatcher, say)
         gc.freeze()
         say(f"Logs are in {folder}/session_latest/logs/serve until the server stops")

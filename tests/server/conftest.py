@@ -42,3 +42,18 @@ def redis_server():
     running = RedisProcess()
     yield running
     running.stop()
+
+
+@pytest.fixture(scope="session")
+def small_model(tmp_path_factory):
+    """Random weights, slow enough that a stream lasts a while and that moving a page beats computing it."""
+    from tests.model.checkpoints import tiny_llama
+
+    return str(tiny_llama(tmp_path_factory.mktemp("small"), hidden_size=256, intermediate_size=4096))
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    from tests.model.checkpoints import tiny_llama
+
+    return str(tiny_llama(tmp_path_factory.mktemp("tiny")))

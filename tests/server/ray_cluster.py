@@ -1,0 +1,107 @@
+"""Several Ray nodes on this machine's loopback, started and deployed to as an operator would."""
+
+import shutil
+import subprocess
+import sys
+from contextlib import suppress
+from importlib.resources import files
+from pathlib import Path
+
+import httpx
+import psutil
+import yaml
+
+from cluster.local.environment import make_folder, private_environment
+from cluster.local.processes import end_processes, free_port
+from cluster.transport import TRANSPORT_ENVIRONMENT
+from tests.server.client import eventually
+
+ADMIN_KEY = "the admin key"
+BIN = Path(sys.executable).parent
+_AGENT_PORTS = ("dashboard-agent-listen", "min-worker", "max-worker")
+
+
+class RayCluster:
+    def __init__(self):
+        self.folder = make_folder()
+        self.nodes = []
+        self._gcs_port, self._dashboard_port, self._http_port = free_port(), free_port(), free_port()
+        self.url = f"http://127.0.0.1:{self._http_port}"
+        self._environment = private_environment(self.folder) | {"SALTERN_ADMIN_KEY": ADMIN_KEY}
+        for name in TRANSPORT_ENVIRONMENT:  # The application has to bring these itself.
+            del self._environment[name]
+
+    def start(self, workers, cpus):
+        self._start_node(
+            "--head",
+            f"--port={self._gcs_port}",
+            f"--dashboard-port={self._dashboard_port}",
+            "--dashboard-host=127.0.0.1",
+            f"--ray-client-server-port={free_port()}",
+            f"--temp-dir={self.folder}",
+            "--num-cpus=0",
+        )
+        for _ in range(workers):
+            self._start_node(f"--address=127.0.0.1:{self._gcs_port}", f"--num-cpus={cpus}")
+
+    def _start_node(self, *options):
+        log = self.folder / f"node-{len(self.nodes)}.log"
+        command = [BIN / "ray", "start", "--block", "--node-ip-address=127.0.0.1", "--num-gpus=0", *options]
+        command += [f"--object-store-memory={200 * 2**20}", *(f"--{name}-port=0" for name in _AGENT_PORTS)]
+        with log.open("w") as output:
+            environment = self._environment | {"PYTHONUNBUFFERED": "1"}
+            node = subprocess.Popen(command, stdout=output, stderr=output, env=environment, cwd=self.folder)
+        self.nodes.append(node)
+        eventually(lambda: "--block" in log.read_text() or node.poll() is not None, 180)
+        assert node.poll() is None, log.read_text()
+
+    def deploy(self, settings, replicas):
+        """The shipped serve.yaml, on loopback, with two ingress replicas on the head node."""
+        config = yaml.safe_load((files("cluster") / "serve.yaml").read_text())
+        config |= {
+            "proxy_location": "HeadOnly",
+            "http_options": {"host": "127.0.0.1", "port": self._http_port},
+        }
+        (application,) = config["applications"]
+        application["args"] = settings
+        deployments = {each["name"]: each for each in application["deployments"]}
+        deployments["Replica"]["num_replicas"] = replicas
+        on_head = {"num_cpus": 0, "resources": {"node:__internal_head__": 0.01}}
+        deployments["Ingress"] |= {"num_replicas": 2, "ray_actor_options": on_head}
+        file = self.folder / "serve.yaml"
+        file.write_text(yaml.safe_dump(config))
+        command = [BIN / "serve", "deploy", file, "--address", f"http://127.0.0.1:{self._dashboard_port}"]
+        subprocess.run(command, env=self._environment, cwd=self.folder, check=True)
+
+    def is_healthy(self):
+        with suppress(httpx.TransportError):
+            return all(httpx.get(f"{self.url}/health", trust_env=False).is_success for _ in range(10))
+        return False
+
+    def family(self, nodes=None):
+        roots = [psutil.Process(node.pid) for node in nodes or self.nodes if node.poll() is None]
+        return [process for root in roots for process in (root, *root.children(recursive=True))]
+
+    def processes(self, title):
+        return [each for each in self.family() if title in _title(each)]
+
+    def kill(self, pid):
+        (process,) = [each for each in self.family() if each.pid == pid]
+        process.kill()
+
+    def kill_node_of(self, pid):
+        (node,) = [node for node in self.nodes if pid in {each.pid for each in self.family([node])}]
+        end_processes(self.family([node]), grace_s=0)
+
+    def stop(self):
+        end_processes(self.family(), grace_s=0)
+        for node in self.nodes:
+            node.wait()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def _title(process):
+    try:
+        return " ".join(process.cmdline())
+    except psutil.Error:
+        return ""

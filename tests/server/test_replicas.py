@@ -1,0 +1,122 @@
+"""`saltern serve` with two replicas, on each store of the index."""
+
+import ipaddress
+import json
+import os
+import re
+import signal
+import subprocess
+import time
+from collections import Counter
+from pathlib import Path
+
+import psutil
+import pytest
+
+from cluster.local.processes import is_alive
+from tests.server.client import Answer, Client, eventually, prompt
+
+
+@pytest.fixture(scope="module")
+def pair(start_server, small_model):
+    with start_server(small_model, "--replicas", "2", served_model_name="it's small") as running:
+        yield running
+
+
+def check_affinity(client, name):
+    tokens = prompt(name, 200)
+    salts = [f"{name} {number}" for number in range(10)]
+    firsts = [client.complete(tokens, cache_salt=salt) for salt in salts]
+    time.sleep(1)
+    seconds = [client.complete(tokens, cache_salt=salt) for salt in reversed(salts)][::-1]
+
+    spread = Counter(answer.replica for answer in firsts)
+    assert len(spread) == 2 and min(spread.values()) >= 3
+    assert {answer.cached for answer in firsts} == {0}
+    assert [(each.replica, each.cached) for each in seconds] == [(each.replica, 199) for each in firsts]
+    assert len({answer.text for answer in firsts + seconds}) == 1
+
+
+def test_ten_salts_spread_and_each_hits_with_redis(start_server, small_model, redis_server):
+    with start_server(small_model, "--replicas", "2", "--redis-url", redis_server.url) as running:
+        check_affinity(Client(running.url), "redis")
+
+
+def test_ten_salts_spread_and_each_hits_with_the_embedded_index(pair):
+    check_affinity(Client(pair.url), "embedded")
+
+
+def test_the_printed_curl_line_works(pair):
+    line = re.search(r"curl .*", pair.log.read_text())[0]
+    reply = subprocess.run(line, shell=True, capture_output=True, check=True).stdout
+    assert json.loads(reply)["choices"][0]["message"]["role"] == "assistant"
+
+
+def test_every_connection_is_on_loopback(pair):
+    peers = [each.raddr.ip for process in pair.family() for each in process.net_connections() if each.raddr]
+    assert peers
+    assert all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in peers)
+
+
+def test_the_ingress_has_not_loaded_torch(pair):
+    assert not [each for each in pair.family()[0].memory_maps() if "libtorch" in each.path]
+
+
+def test_messages_may_exceed_the_default_limit_of_grpc(pair):
+    body = {"query": [5], "items": [[token] for token in prompt("items", 600)]}
+    scores = Client(pair.url).post("/v1/score", {**body, "label_token_ids": prompt("labels", 1000)})["scores"]
+    assert (len(scores), len(scores[0])) == (600, 1000)  # Over 5 MB between replica and ingress.
+
+
+def test_the_events_of_all_replicas_reach_one_stream(pair):
+    client = Client(pair.url)
+    with client.http.stream("GET", "/admin/events") as response:
+        time.sleep(0.5)
+        homes = Counter(client.complete(prompt(f"event {n}", 40), 1).replica for n in range(4))
+        events = (json.loads(line[6:]) for line in response.iter_lines() if line.startswith("data: "))
+        stored = [next(events) for _ in range(8)]
+    assert {event["kind"] for event in stored} == {"stored"}
+    assert Counter(event["replica"] for event in stored) == homes + homes
+
+
+def test_requests_are_served_while_the_embedded_index_is_dead(pair):
+    (index,) = [each for each in pair.family() if ":Index" in " ".join(each.cmdline())]
+    index.kill()
+    check_affinity(Client(pair.url), "no index")
+
+
+def test_a_request_that_outlives_two_replicas_is_not_given_a_third(pair):
+    client = Client(pair.url)
+    stream = client.stream(prompt("poison", 10), 2000)
+    next(stream)
+    killed = []
+    for _ in range(2):
+        killed.append(client.busy_replica())
+        pair.kill_replica(killed[-1]["pid"])
+
+    assert "2 replica(s) failed" in list(stream)[-1]["error"]["message"]
+    assert client.http.get("/health").status_code == 503
+    assert client.http.post("/v1/completions", json=client.body([5])).status_code == 503
+    client.await_replicas(2, without=[each["id"] for each in killed])
+    assert client.complete([5]).finish == "length"
+
+
+def test_ctrl_c_finishes_open_streams_and_leaves_nothing_behind(pair):
+    client = Client(pair.url)
+    family = pair.family()
+    logs = Path(re.search(r"Logs are in (\S+)", pair.log.read_text())[1])
+    assert logs.is_dir()
+    stream = client.stream(prompt("drain", 10), 500)
+    first = next(stream)
+
+    with client.http.stream("GET", "/admin/events"):
+        os.killpg(pair.process.pid, signal.SIGINT)  # As a terminal sends it.
+        assert Answer.of([first, *stream]).usage["completion_tokens"] == 500
+        assert pair.process.wait(60) == 0
+
+    eventually(lambda: not any(map(is_alive, family)), 2)
+    assert not logs.parents[2].exists()
+    assert "Traceback" not in pair.log.read_text()
+    assert not [
+        each for each in psutil.process_iter(["cwd"]) if str(logs.parents[2]) in str(each.info["cwd"])
+    ]

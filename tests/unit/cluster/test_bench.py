@@ -1,0 +1,71 @@
+"""The benchmark's own bookkeeping, against a scripted server."""
+
+import json
+from random import Random
+
+import httpx
+import pytest
+
+from cluster.bench.client import BenchError, Client, NotOfferedError
+from cluster.bench.compare import as_table, summarise
+from cluster.bench.workloads import WORKLOADS
+
+
+def scripted(bodies, *, score_route="/v1/score", short_by=0):
+    def respond(request):
+        body = json.loads(request.content)
+        if request.url.path == score_route:
+            bodies.append(body)
+            return httpx.Response(200, json={"data": [0.5] * len(body["items"])})
+        if request.url.path != "/v1/completions":
+            return httpx.Response(404)
+        bodies.append(body)
+        chunks = [
+            {"choices": [{"text": "a"}]},
+            {"usage": {"completion_tokens": body["max_tokens"] - short_by}},
+        ]
+        return httpx.Response(200, text="".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks))
+
+    return Client(httpx.AsyncClient(base_url="http://peer", transport=httpx.MockTransport(respond)), "model")
+
+
+@pytest.mark.parametrize(
+    ("name", "shapes", "beginnings"),
+    [
+        ("decode", [(32, 128)], 1),
+        ("prefill", [(1024, 1)], 1),
+        ("warm", [(1024, 1), (1040, 1)], 1),
+        ("batch", [(128, 64)] * 16, 16),
+        ("shared", [(1056, 16)] * 32, 4),
+    ],
+)
+async def test_each_workload_sends_what_the_manual_says(name, shapes, beginnings):
+    bodies = []
+    await WORKLOADS[name].measure(scripted(bodies), Random(0))
+    assert [(len(body["prompt"].split()), body["max_tokens"]) for body in bodies] == shapes
+    assert len({tuple(body["prompt"].split()[:1024]) for body in bodies}) == beginnings
+
+
+@pytest.mark.parametrize("route", ["/v1/score", "/generative_scoring"])
+async def test_scoring_finds_the_route_of_each_server(route):
+    bodies = []
+    await WORKLOADS["score"].measure(scripted(bodies, score_route=route), Random(0))
+    assert len(bodies[-1]["query"].split()) == 300
+    assert [len(item.split()) for item in bodies[-1]["items"]] == [12] * 64
+
+
+async def test_a_server_may_not_offer_scoring_but_may_not_stop_early():
+    with pytest.raises(NotOfferedError):
+        await scripted([], score_route=None).score("q", ["i"])
+    with pytest.raises(BenchError, match="7 of 8 tokens"):
+        await scripted([], short_by=1).complete("p", 8)
+
+
+def test_a_ratio_above_one_beats_the_best_peer_in_any_unit():
+    samples = [[90, 10, 20], [40], [], [80]]
+    rows = {name: summarise(WORKLOADS[name], samples) for name in ("decode", "prefill")}
+    assert (rows["decode"]["ratio"], rows["prefill"]["ratio"]) == (0.25, 2)
+
+    table = as_table({"runs": 3, "servers": [{"url": name} for name in "abcd"], "workloads": rows})
+    cells = [next(column.cells) for column in table.columns]
+    assert (cells[2], cells[4], cells[6]) == ("20.0 (10.0 to 90.0)", "not offered", "0.25")
