@@ -2,17 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from actors.requests import Sampling, TokenLogprob
-
-
-class PageCopy(NamedTuple):
-    """A copy between two device slots, made before the step computes."""
-
-    group: int
-    source: int
-    target: int
+from kvcache.transfers import PageCopy as PageCopy
 
 
 @dataclass(frozen=True, slots=True)

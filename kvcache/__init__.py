@@ -1,1 +1,32 @@
-"""A paged KV cache."""
+"""A paged KV cache over device, host and disk, for any engine. The names below are its public API."""
+
+from kvcache.config import KvCacheConfig
+from kvcache.events import CacheEvent
+from kvcache.groups import LayerGroup, StateGroup, WindowGroup
+from kvcache.keys import Chain, namespace_key
+from kvcache.lease import Lease, PageLostError
+from kvcache.manager import KvCacheManager
+from kvcache.matching import Hit
+from kvcache.quota import InsufficientQuotaError, MemoryPlan, plan_memory
+from kvcache.retention import KvCacheRetentionConfig, TokenRangeRetentionConfig
+from kvcache.tiers import Tier
+
+__all__ = [
+    "CacheEvent",
+    "Chain",
+    "Hit",
+    "InsufficientQuotaError",
+    "KvCacheConfig",
+    "KvCacheManager",
+    "KvCacheRetentionConfig",
+    "LayerGroup",
+    "Lease",
+    "MemoryPlan",
+    "PageLostError",
+    "StateGroup",
+    "Tier",
+    "TokenRangeRetentionConfig",
+    "WindowGroup",
+    "namespace_key",
+    "plan_memory",
+]

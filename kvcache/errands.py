@@ -1,0 +1,226 @@
+"""Work that no running request waits on in its step: prefetching, trading pages with peers, flushing.
+
+Each errand is a generator that the cache resumes whenever time advances, and that yields while it waits.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+from kvcache.carrier import Carrier, Move
+from kvcache.claims import Claims
+from kvcache.keys import Key
+from kvcache.ledger import Ledger, header_of
+from kvcache.loading import Loader
+from kvcache.offload import Ceiling, Offloader
+from kvcache.page import NO_SLOT, Busy, Page
+from kvcache.quota import MemoryPlan
+from kvcache.retention import MAX_PRIORITY
+from kvcache.tiers import Tier
+from kvcache.transfers import PageHeader
+
+MAX_ERRANDS = 256
+MAX_BUNDLE_BYTES = 256 << 20
+_FLUSH_BYTES = 32 << 20
+
+Result = TypeVar("Result")
+Steps = Generator[None, None, Result]
+
+
+@dataclass(slots=True)
+class Errand(Generic[Result]):
+    """`result` is None if there were too many errands to take this one."""
+
+    done: bool = False
+    result: Result | None = None
+
+
+@dataclass(slots=True)
+class PageBundle:
+    """Consecutive blocks on their way to a peer. `data` holds the pages' bytes in the headers' order."""
+
+    keys: list[Key] = field(default_factory=list)
+    headers: list[PageHeader] = field(default_factory=list)
+    data: memoryview = field(default_factory=lambda: memoryview(b""))
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    @property
+    def nbytes(self) -> int:
+        return self.data.nbytes
+
+
+class Errands:
+    def __init__(
+        self,
+        plan: MemoryPlan,
+        ledger: Ledger,
+        claims: Claims,
+        carrier: Carrier,
+        offloader: Offloader,
+        loader: Loader,
+        slots_are_scarce: Callable[[], bool],
+    ) -> None:
+        self._plan = plan
+        self._ledger = ledger
+        self._claims = claims
+        self._carrier = carrier
+        self._offloader = offloader
+        self._loader = loader
+        self._slots_are_scarce = slots_are_scarce
+        self._open: list[Callable[[], bool]] = []
+
+    def __len__(self) -> int:
+        return len(self._open)
+
+    def add(self, steps: Steps[Result]) -> Errand[Result]:
+        errand: Errand[Result] = Errand(done=len(self._open) >= MAX_ERRANDS)
+
+        def resume() -> bool:
+            try:
+                next(steps)
+            except StopIteration as end:
+                errand.done, errand.result = True, end.value
+            return not errand.done
+
+        if not errand.done and resume():
+            self._open.append(resume)
+        return errand
+
+    def run(self) -> None:
+        self._open = [resume for resume in self._open if resume()]
+
+    def prefetch(self, pages: list[Page], tier: Tier) -> Steps[None]:
+        """Raise pages at the cost of older ones that are no dearer, and never of a running request."""
+        ceiling = self._shield(pages, min((page.effective for page in pages), default=0))
+        while pages := [page for page in pages if page.published and page.tier and page.tier > tier]:
+            if self._slots_are_scarce():
+                return
+            complete = self._loader.raise_to(tier, pages, ceiling)
+            if not (complete or self._carrier.busy):
+                return
+            yield
+
+    def export(self, keys: Sequence[Key], allocate: Callable[[int], memoryview]) -> Steps[PageBundle]:
+        while any(page.busy for block in self._leading(keys) for page in block):
+            yield
+        blocks = self._leading(keys)
+        pages = [page for block in blocks for page in block]
+        if not pages:
+            return PageBundle()
+        headers = [header_of(page, page.retention(self._ledger.now)) for page in pages]
+        data = allocate(sum(self._plan.groups[page.group].page_bytes for page in pages))
+        for page in pages:
+            page.busy = Busy.READ
+        parts = self._parts(headers, data)
+        moves = [Move(page, page.tier, None, buffer=part) for page, part in zip(pages, parts, strict=True)]
+        failed = yield from self._copy(moves)
+        for index, page in enumerate(pages):
+            page.busy = None
+            if index in failed:
+                self._ledger.lose(page)
+            self._ledger.settle(page)
+        if failed:
+            return PageBundle()
+        return PageBundle(list(keys[: len(blocks)]), headers, data)
+
+    def import_(self, bundle: PageBundle, urgent: bool) -> Steps[int]:
+        ledger = self._ledger
+        arrivals = list(zip(bundle.headers, self._parts(bundle.headers, bundle.data), strict=True))
+        if not arrivals:
+            return 0
+        trees, first = ledger.trees, arrivals[0][0]
+        known = [page for tree in trees for page in reversed(list(tree.ancestors(first.parent)))]
+        known += [page for header, _ in arrivals if (page := trees[header.group].pages.get(header.key))]
+        priority = MAX_PRIORITY if urgent else max(header.retention.priority for header, _ in arrivals)
+        ceiling = self._shield(known, priority)
+        while arrivals := [each for each in arrivals if each[0].key not in trees[each[0].group].pages]:
+            if self._slots_are_scarce():
+                break
+            self._offloader.make_room(Counter(ledger.device[header.group] for header, _ in arrivals), ceiling)
+            moves = []
+            for header, part in arrivals:
+                if not (pool := ledger.device[header.group]).free:
+                    break
+                moves.append(Move(Page(header.group, header.owner), None, Tier.DEVICE, pool.take(), part))
+            if moves:
+                failed = yield from self._copy(moves)
+                self._receive(moves, [header for header, _ in arrivals], failed)
+                arrivals = [] if failed else arrivals[len(moves) :]
+            elif self._carrier.busy:
+                yield
+            else:
+                break
+        return len(self._leading(bundle.keys))
+
+    def flush(self) -> Steps[None]:
+        """Copy what is worth keeping to disk, the dearest first, so that a deadline costs the least."""
+        while self._carrier.busy:
+            yield
+        pages = [
+            page
+            for tree in self._ledger.trees
+            for page in tree.pages.values()
+            if page.public and page.disk_slot == NO_SLOT and self._offloader.worth_keeping(page)
+        ]
+        pages.sort(key=lambda page: (page.effective, page.stamp), reverse=True)
+        batch = max(1, _FLUSH_BYTES // max(group.page_bytes for group in self._plan.groups))
+        for start in range(0, len(pages), batch):
+            if not self._carrier.accepts(Tier.DISK):
+                return
+            self._offloader.back_up(pages[start : start + batch], lambda page: (page.effective, page.stamp))
+            while self._carrier.busy:
+                yield
+
+    def _shield(self, pages: list[Page], priority: int) -> Ceiling:
+        """A ceiling under which room can be made without displacing these pages, or any that arrive."""
+        stamp = next(self._ledger.stamps)
+        for page in reversed(pages):
+            self._ledger.touch(page)
+        return priority, stamp
+
+    def _leading(self, keys: Sequence[Key]) -> list[list[Page]]:
+        """The pages of each block, for as many blocks as are unbroken and fit a bundle."""
+        blocks: list[list[Page]] = []
+        size = 0
+        groups = list(zip(self._plan.groups, self._ledger.trees, strict=True))
+        for key in keys:
+            if any(tree.chained and not group.optional and key not in tree.pages for group, tree in groups):
+                break
+            pages = [tree.pages[key] for _, tree in groups if key in tree.pages]
+            size += sum(self._plan.groups[page.group].page_bytes for page in pages)
+            if size > MAX_BUNDLE_BYTES and blocks:
+                break
+            blocks.append(pages)
+        while blocks and not blocks[-1]:
+            blocks.pop()
+        return blocks
+
+    def _parts(self, headers: list[PageHeader], data: memoryview) -> list[memoryview]:
+        parts, start = [], 0
+        for header in headers:
+            end = start + self._plan.groups[header.group].page_bytes
+            parts.append(data[start:end])
+            start = end
+        return parts
+
+    def _copy(self, moves: list[Move]) -> Steps[set[int]]:
+        outcome: list[set[int]] = []
+        self._carrier.start(moves, outcome.append)
+        while not outcome:
+            yield
+        return outcome[0]
+
+    def _receive(self, moves: list[Move], headers: list[PageHeader], failed: set[int]) -> None:
+        ledger = self._ledger
+        for (page, _, _, slot, _), header in zip(moves, headers, strict=False):
+            if failed or header.key in ledger.trees[page.group].pages:
+                ledger.device[page.group].give(slot)
+                continue
+            page.tier, page.slot, page.stamp = Tier.DEVICE, slot, next(ledger.stamps)
+            page.priority = header.retention.priority
+            ledger.publish(page, header.key, header.parent, None, computed=False)
+            self._claims.inherit(page, header.retention)
+            self._carrier.counters["imports"] += 1

@@ -1,0 +1,175 @@
+"""One sequence's hold on the cache, from its hit to its release."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from kvcache.keys import Chain
+from kvcache.loading import Loader
+from kvcache.matching import Hit
+from kvcache.pool import Pool
+from kvcache.tables import BlockTable, StateTable, Terms
+from kvcache.tiers import Tier
+from kvcache.transfers import PageCopy
+
+
+class PageLostError(RuntimeError):
+    """A lease cannot go on, because a page of it is gone. Release it and match again."""
+
+
+@dataclass(slots=True)
+class Lessor:
+    """What all the leases of one cache share."""
+
+    loader: Loader
+    pools: list[Pool]  # Of the device.
+    max_util_for_resume: float
+    short: set["Lease"] = field(default_factory=set)  # The leases that are waiting for slots.
+
+    def may_start(self) -> bool:
+        return all(pool.in_use / pool.total <= self.max_util_for_resume for pool in self.pools)
+
+
+class Lease:
+    """Each step is `reserve`, `prepare` until it is true, `begin_step`, the computation, and `commit`."""
+
+    def __init__(self, lessor: Lessor, terms: Terms, tables: list[BlockTable], tokens: int) -> None:
+        self.computed = tokens  # The leading tokens whose state is in the pages.
+        self.running = False  # False while suspended, and after the release.
+        self._lessor = lessor
+        self._terms = terms
+        self._tables = tables
+        self._ready = False
+        self._broken = False
+        self._in_step = False
+        self._released = False
+
+    @property
+    def order(self) -> int:
+        """When its claims count as made. A lease that takes this one's place may be given the same."""
+        return self._terms.order
+
+    def reserve(self, tokens: int, later_tokens: int = 0, *, joins: bool = False) -> bool:
+        """Set aside device room to compute up to `tokens`, resuming if suspended. All or nothing.
+
+        Full-attention groups also set aside what it takes to reach `later_tokens`.
+        """
+        assert not self._released
+        ledger, tables = self._terms.ledger, self._tables
+        lacking = [table.lacking(tokens, later_tokens) for table in tables]
+        if not self.running or any(lacking):
+            if not (self.running or joins or self._lessor.may_start()):
+                return False
+            wanted: Counter[Pool] = Counter()
+            for table, count in zip(tables, lacking, strict=True):
+                if not self.running:
+                    count += sum(not page.locks for page in table.live())
+                    count += table.source is not None and not table.source.locks
+                wanted[ledger.device[table.index]] += count
+            if any(pool.in_use + count > pool.total for pool, count in wanted.items()):
+                return False
+        if not self.running:
+            self.running, self._ready = True, False
+            for table in tables:
+                ledger.lock(table.live())
+                ledger.lock([table.source] if table.source else [])
+        # Tables that lack nothing come last: a state takes a slot for its snapshot if one is left over.
+        for table, count in sorted(zip(tables, lacking, strict=True), key=lambda pair: not pair[1]):
+            table.grow(count)
+            self._ready &= len(table.slots) == len(table.pages)
+        return True
+
+    def prepare(self) -> bool:
+        """Bring what was reserved onto the device. While this is false, call it again after `advance`."""
+        assert self.running
+        if self._ready:
+            return True
+        away = [page for table in self._tables for page in table.unplaced()]
+        if self._broken or any(page.lost for page in away):
+            raise PageLostError("a cached page could not be read back")
+        if self._lessor.loader.raise_to(Tier.DEVICE, away):
+            self._lessor.short.discard(self)
+        else:
+            self._lessor.short.add(self)
+        self._ready = not [page for table in self._tables for page in table.unplaced()]
+        return self._ready
+
+    @property
+    def page_tables(self) -> list[list[int]]:
+        """By group, the device slot of each block, or -1 where a window has passed. A state is the first.
+
+        The lists are the lease's own, and do not change between `begin_step` and `commit`.
+        """
+        assert self._ready
+        return [table.slots for table in self._tables]
+
+    def priorities(self, group: int = 0) -> list[int | None]:
+        """The priority of each block's page, or None where a window has passed."""
+        if not 0 <= group < len(self._tables):
+            raise IndexError(f"layer group {group} does not exist; there are {len(self._tables)}")
+        return self._tables[group].priorities()
+
+    def next_stop(self, tokens: int) -> int:
+        """Where a step that could run to `tokens` should end, so that a recurrent state can be kept."""
+        if any(isinstance(table, StateTable) and table.publishes for table in self._tables):
+            return next((stop for stop in self._terms.landmarks if self.computed < stop < tokens), tokens)
+        return tokens
+
+    def begin_step(self) -> list[PageCopy]:
+        """Pin the slots until `commit` or `abort_step`. Returns the copies to make before computing."""
+        assert self._ready and not self._in_step
+        self._in_step = True
+        return [copy for table in self._tables for copy in table.copies(self.computed)]
+
+    def commit(self, tokens: int) -> None:
+        """The chain's first `tokens` tokens have been computed: publish their whole blocks."""
+        if not self.computed <= tokens <= len(self._terms.chain):
+            raise ValueError(f"can commit {self.computed} to {len(self._terms.chain)} tokens, not {tokens}")
+        assert self._ready and not any(table.lacking(tokens, 0) for table in self._tables)
+        self.computed = tokens
+        for table in self._tables:
+            table.commit(tokens)
+        self._end_step()
+
+    def abort_step(self) -> None:
+        """The step failed, and may have left anything in the private pages. Only `release` may follow."""
+        self._broken = True
+        self._end_step()
+
+    def fork(self, chain: Chain, tokens: int) -> Hit | None:
+        """A hit on this lease's own pages, published or not, for a chain with the same first `tokens`.
+
+        None if a window or a state has moved on. A fork of a state must run no later than its parent.
+        """
+        assert tokens <= self.computed
+        if not self._ready or any(table.source for table in self._tables):
+            return None
+        found = [table.fork(tokens, self.computed) for table in self._tables]
+        return Hit(chain, tokens, found) if all(found) else None
+
+    def suspend(self) -> None:
+        """Let the cache move the pages to colder tiers. `reserve` resumes."""
+        assert self.running and not self._in_step
+        for table in self._tables:
+            self._broken |= table.source is not None  # Nothing keeps a page that was only to be copied.
+            table.drop_source()
+            table.suspend()
+        self.running = self._ready = False
+        self._lessor.short.discard(self)
+
+    def release(self) -> None:
+        """Give everything back. During a step, that happens when the step ends."""
+        if not self._released:
+            self._released = True
+            if not self._in_step:
+                self._close()
+
+    def _end_step(self) -> None:
+        was_in_step, self._in_step = self._in_step, False
+        if self._released and was_in_step:
+            self._close()
+
+    def _close(self) -> None:
+        for table in self._tables:
+            table.release(0 if self._broken else self.computed, self.running)
+        self.running = self._ready = False
+        self._lessor.short.discard(self)

@@ -1,0 +1,54 @@
+"""Raising pages to a faster tier, and finding slots for new ones."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from kvcache.carrier import Carrier, Move
+from kvcache.ledger import Ledger
+from kvcache.offload import ANY_PAGE, Ceiling, Offloader
+from kvcache.page import Busy, Page
+from kvcache.tiers import Tier
+
+
+class Loader:
+    def __init__(self, ledger: Ledger, carrier: Carrier, offloader: Offloader) -> None:
+        self._ledger = ledger
+        self._carrier = carrier
+        self._offloader = offloader
+
+    def raise_to(self, tier: Tier, pages: Iterable[Page], ceiling: Ceiling = ANY_PAGE) -> bool:
+        """Place or start loading as many of these slower or new pages as can be. True if all got a slot."""
+        ledger = self._ledger
+        pages = [page for page in pages if not page.busy]
+        for page in pages:  # Or making room might evict the very pages that it is made for.
+            page.busy = Busy.MOVING
+            ledger.lift(page)
+        self._offloader.make_room(Counter(ledger.pool(page.group, tier) for page in pages), ceiling)
+        moves, complete = [], True
+        for page in pages:
+            pool = ledger.pool(page.group, tier)
+            if pool.free and page.tier is not None:
+                moves.append(Move(page, page.tier, tier, pool.take()))
+                continue
+            if pool.free:
+                page.tier, page.slot = tier, pool.take()
+            else:
+                complete = False
+            page.busy = None
+            ledger.settle(page)
+        if moves:
+            self._carrier.start(moves, lambda failed: self._end(moves, failed))
+        return complete
+
+    def _end(self, moves: list[Move], failed: set[int]) -> None:
+        ledger = self._ledger
+        for index, (page, _, target, slot, _) in enumerate(moves):
+            assert target is not None
+            if index in failed:
+                ledger.pool(page.group, target).give(slot)
+                ledger.lose(page)
+            else:
+                self._carrier.counters["loads"] += 1
+                ledger.move(page, target, slot)
+            page.busy = None
+            ledger.settle(page)

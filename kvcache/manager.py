@@ -1,0 +1,259 @@
+"""The cache, as an engine sees it."""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import NamedTuple
+
+from kvcache import matching
+from kvcache.carrier import Carrier
+from kvcache.claims import Claims, Notes
+from kvcache.config import KvCacheConfig
+from kvcache.errands import Errand, Errands, PageBundle
+from kvcache.events import CacheEvent, Changes, EventLog, PageRecord, SharedRetention, Snapshot
+from kvcache.keys import Chain, Key, Owner, tenant_key
+from kvcache.lease import Lease, Lessor
+from kvcache.ledger import Ledger
+from kvcache.loading import Loader
+from kvcache.matching import Found, Hit
+from kvcache.offload import Offloader
+from kvcache.page import Page
+from kvcache.quota import MemoryPlan
+from kvcache.retention import MAX_PRIORITY, BlockClaims, KvCacheRetentionConfig
+from kvcache.tables import Terms, table_for
+from kvcache.tiers import Tier
+from kvcache.transfers import PageHeader, Storage
+
+
+class SlotUsage(NamedTuple):
+    """What is neither free nor evictable belongs to running leases, or to copies in flight."""
+
+    total: int
+    free: int
+    evictable: int
+
+
+class KvCacheManager:
+    """Decides which pages exist, where, for whom and for how long. It holds no bytes and reads no clock.
+
+    One thread makes all calls. Everything happens at the time last given to `advance`.
+    """
+
+    def __init__(
+        self,
+        plan: MemoryPlan,
+        config: KvCacheConfig,
+        storage: Storage | None = None,
+        *,
+        epoch: str = "",
+        clustered: bool = False,
+        headroom_tokens: int = 0,
+    ) -> None:
+        """`headroom_tokens` are kept free above each cold tier, so that a request rarely waits for a copy."""
+        if storage is None and len(plan.tiers) > 1:
+            raise ValueError("a cache with a host or disk tier needs a storage to move its bytes")
+        self.plan = plan
+        self._reuses = config.enable_block_reuse
+        self._headroom_blocks = headroom_tokens // plan.tokens_per_block
+        self._ledger = ledger = Ledger(plan, EventLog(epoch, config.event_buffer_size), storage)
+        self._claims = Claims(ledger, Notes(config.event_buffer_size) if clustered else None)
+        self._carrier = Carrier(ledger, config.copy_timeout_s)
+        self._offloader = Offloader(
+            ledger, self._claims, self._carrier, config.cold_tier_offload_min_priority
+        )
+        loader = Loader(ledger, self._carrier, self._offloader)
+        self._lessor = lessor = Lessor(loader, ledger.pools[Tier.DEVICE], config.max_util_for_resume)
+        self._errands = Errands(
+            plan, ledger, self._claims, self._carrier, self._offloader, loader, lambda: bool(lessor.short)
+        )
+
+    def advance(self, now: float) -> None:
+        """Move to `now`, in seconds on any steady clock: expire claims, end copies, and work ahead."""
+        self._ledger.now = max(now, self._ledger.now)
+        self._claims.expire()
+        self._carrier.poll()
+        if self._errands:
+            self._errands.run()
+        if self._headroom_blocks and not self._lessor.short:
+            for tier in self.plan.tiers[:-1]:
+                wanted = {p: min(self._headroom_blocks, p.total // 16) for p in self._ledger.pools[tier]}
+                self._offloader.make_room(wanted, (MAX_PRIORITY + 1, -float("inf")), early=True)
+        self._claims.save()
+
+    @property
+    def busy(self) -> bool:
+        """Whether `advance` has copies or errands to finish."""
+        return self._carrier.busy or bool(self._errands)
+
+    @property
+    def stalled(self) -> bool:
+        """Whether a lease waits for slots that only the release of a suspended lease can free."""
+        return bool(self._lessor.short) and not self._carrier.busy
+
+    def match(self, chain: Chain, max_tokens: int | None = None) -> Hit:
+        """The longest reusable prefix. An engine passes `len(chain) - 1`, since it needs the last logits."""
+        if chain.tokens_per_block != self.plan.tokens_per_block:
+            raise ValueError(f"the chain's blocks must have {self.plan.tokens_per_block} tokens")
+        limit = len(chain) if max_tokens is None else max(0, min(len(chain), max_tokens))
+        return matching.match(self._ledger, self.plan.groups, chain, limit if self._reuses else 0)
+
+    def acquire(
+        self,
+        hit: Hit,
+        tokens: int | None = None,
+        *,
+        later_tokens: int = 0,
+        retention: KvCacheRetentionConfig | None = None,
+        prompt_tokens: int | None = None,
+        store: bool = True,
+        tenant: str = "",
+        optional_groups: Collection[int] = (),
+        order: int | None = None,
+        joins: bool = False,
+    ) -> Lease | None:
+        """Claim a hit, and `reserve` room for `tokens` (the whole chain). With no room, change nothing.
+
+        A lease that does not `store` publishes nothing. `optional_groups` are reused if they are complete.
+        One that `joins` a request that is already running, as a beam does, is not held to the resume limit.
+        """
+        chain, groups = hit.chain, self.plan.groups
+        for index in optional_groups:
+            if not (0 <= index < len(groups) and groups[index].optional):
+                raise ValueError(f"layer group {index} is not one of the optional groups")
+        size = chain.tokens_per_block
+        prompt_tokens = len(chain) if prompt_tokens is None else prompt_tokens
+        terms = Terms(
+            self._ledger,
+            self._claims,
+            chain,
+            BlockClaims(retention, prompt_tokens, size),
+            Owner(tenant_key(tenant), chain.root),
+            next(self._claims.orders) if order is None else order,
+            sorted({hit.tokens, hit.branch_tokens, (prompt_tokens - 1) // size * size}),
+        )
+        tables = []
+        for index, (group, found) in enumerate(zip(groups, hit.found, strict=True)):
+            reused = found is not None and (not group.optional or index in optional_groups)
+            publishes = store and self._reuses and (reused or not hit.tokens)
+            found = found if found and reused else Found([], None)
+            tables.append(table_for(terms, index, group, found, hit.tokens, publishes))
+        lease = Lease(self._lessor, terms, tables, hit.tokens)
+        tokens = max(hit.tokens, len(chain) if tokens is None else tokens)
+        if not lease.reserve(tokens, later_tokens, joins=joins):
+            return None
+        for table in tables:
+            table.start()
+        return lease
+
+    def lookup(self, keys: Sequence[Key]) -> list[PageRecord]:
+        """For each leading block that could be reused, its page in the slowest tier. Changes nothing."""
+        blocks = self._match_keys(keys).tokens // self.plan.tokens_per_block
+        trees = self._ledger.trees
+        held = ([tree.pages[key] for tree in trees if key in tree.pages] for key in keys[:blocks])
+        return [self._record(max(pages, key=lambda page: page.tier or 0)) for pages in held if pages]
+
+    def prefetch(self, keys: Sequence[Key], tier: Tier = Tier.DEVICE) -> int:
+        """Start raising the leading blocks, without claiming them. Returns how many blocks are held."""
+        hit = self._match_keys(keys)
+        tier = max(each for each in self.plan.tiers if each <= tier)
+        self._errands.add(self._errands.prefetch(matching.pages_of(hit), tier))
+        return hit.tokens // self.plan.tokens_per_block
+
+    def usage(self) -> dict[Tier, SlotUsage]:
+        return {
+            tier: SlotUsage(
+                *(sum(getattr(pool, name) for pool in pools) for name in ("total", "free", "idle"))
+            )
+            for tier, pools in self._ledger.pools.items()
+        }
+
+    @property
+    def counters(self) -> dict[str, int]:
+        """Totals of pages: offloads, loads, drops, imports, disk_errors, copy_errors, and copy_timeouts."""
+        return dict(self._carrier.counters)
+
+    @property
+    def event_seq(self) -> int:
+        return self._ledger.events.seq
+
+    def events(self, after_seq: int) -> list[CacheEvent] | None:
+        """None means that some are gone, and the reader must start again from a `snapshot`."""
+        return self._ledger.events.since(after_seq)
+
+    def restore(self, headers: Iterable[PageHeader]) -> None:
+        """Take in the pages that an earlier run left on disk, given oldest first."""
+        ledger = self._ledger
+        assert ledger.storage is not None
+        stamped = [(header, next(ledger.stamps)) for header in headers]
+        # If the quota has shrunk, the dearest and newest are the ones to keep.
+        for header, stamp in sorted(
+            stamped, key=lambda each: (each[0].retention.priority, each[1]), reverse=True
+        ):
+            pool = ledger.pool(header.group, Tier.DISK)
+            if not pool.free:
+                ledger.storage.delete(header)
+                continue
+            page = Page(header.group, header.owner, header.retention.priority)
+            page.tier, page.disk_slot, page.stamp = Tier.DISK, pool.take(), stamp
+            ledger.publish(page, header.key, header.parent, None, computed=False)
+            self._claims.inherit(page, header.retention)
+
+    def flush(self) -> None:
+        """Start writing what is worth keeping to disk. It is all there once `busy` is false."""
+        if Tier.DISK in self.plan.tiers:
+            self._errands.add(self._errands.flush())
+
+    # What follows serves a cluster of caches.
+
+    def changes(self, after_seq: int) -> Changes | None:
+        notes, log = self._claims.notes, self._ledger.events
+        if (notes and notes.overflowed) or (events := log.since(after_seq)) is None:
+            return None
+        return Changes(log.epoch, after_seq, log.seq, events, notes.take() if notes else [])
+
+    def snapshot(self) -> Snapshot:
+        notes, log = self._claims.notes, self._ledger.events
+        pages = [page for tree in self._ledger.trees for page in tree.pages.values() if not page.partial]
+        if notes:
+            notes.held.update(page for page in pages if page.refs and not page.plain)
+        return Snapshot(log.epoch, log.seq, list(map(self._record, pages)), notes.take() if notes else [])
+
+    def share_retention(self, verdicts: Iterable[SharedRetention]) -> None:
+        for verdict in verdicts:
+            self._claims.share(verdict)
+
+    def export_pages(self, keys: Sequence[Key], allocate: Callable[[int], memoryview]) -> Errand[PageBundle]:
+        """Copy the leading blocks of `keys`, from any tier, into a buffer from `allocate(size)`."""
+        return self._errands.add(self._errands.export(keys, allocate))
+
+    def import_pages(self, bundle: PageBundle, *, urgent: bool) -> Errand[int]:
+        """The result is the blocks now held. Unless `urgent`, they displace no higher priority."""
+        groups = self.plan.groups
+        sizes = [
+            groups[each.group].page_bytes if 0 <= each.group < len(groups) else 0 for each in bundle.headers
+        ]
+        if not all(sizes) or sum(sizes) != bundle.nbytes:
+            raise ValueError("the bundle's pages do not have this cache's layout")
+        return self._errands.add(self._errands.import_(bundle, urgent))
+
+    def chains_above(self, priority: int) -> list[tuple[Key, list[Key]]]:
+        """Runs of keys that cover every page above `priority`, each with its parent and after its parent's."""
+        parents = {
+            page.key: page.parent
+            for tree in self._ledger.trees
+            for page in tree.pages.values()
+            if page.effective > priority and not page.partial
+        }
+        runs = []
+        for key in sorted(parents.keys() - parents.values()):
+            run = []
+            while key in parents:
+                run.append(key)
+                key = parents.pop(key)
+            runs.append((key, run[::-1]))
+        return runs
+
+    def _match_keys(self, keys: Sequence[Key]) -> Hit:
+        return matching.match_keys(self._ledger, self.plan.groups, self.plan.tokens_per_block, keys)
+
+    def _record(self, page: Page) -> PageRecord:
+        assert page.tier is not None
+        return PageRecord(page.group, page.key, page.tier, page.retention(self._ledger.now), page.refs > 0)

@@ -1,0 +1,99 @@
+"""One block's state for one layer group, and all that the cache knows of it."""
+
+from enum import Enum
+
+from kvcache.keys import Key, Owner
+from kvcache.retention import DEFAULT_PRIORITY, MAX_PRIORITY, Retention
+from kvcache.tiers import Tier
+
+NO_SLOT = -1
+SUSPENDED_RANK = MAX_PRIORITY + 1
+
+
+class Busy(Enum):
+    """What a copy in flight does with a page. Either way the page keeps its slots until the copy stops."""
+
+    READ = "read"  # It will stay where it is.
+    MOVING = "moving"
+
+
+class Page:
+    """A private page belongs to the leases that refer to it. A published one is never written again.
+
+    A page lies in at most one of device and host, and may have a copy on disk besides.
+    """
+
+    __slots__ = (
+        "busy",
+        "claim_order",
+        "deadline",
+        "disk_slot",
+        "duration_s",
+        "effective",
+        "group",
+        "key",
+        "label",
+        "locks",
+        "lost",
+        "needs",
+        "owner",
+        "parent",
+        "parked",
+        "partial",
+        "priority",
+        "priority_order",
+        "published",
+        "reach",
+        "refs",
+        "slot",
+        "stamp",
+        "tier",
+    )
+
+    def __init__(self, group: int, owner: Owner, priority: int = DEFAULT_PRIORITY) -> None:
+        self.group = group
+        self.owner = owner
+
+        self.published = False
+        self.partial = False  # It ends inside its block, so the cluster and the disk never hear of it.
+        self.key: Key = b""
+        self.parent: Key = b""
+        self.needs: Key | None = None  # The parent, in groups where a page must leave before its parent.
+        self.label = b""  # What orders it among its siblings: its encoded tokens, where they are known.
+
+        self.tier: Tier | None = None  # The fastest that holds it.
+        self.slot = NO_SLOT  # In device or host.
+        self.disk_slot = NO_SLOT
+        self.busy: Busy | None = None
+        self.lost = False  # Its bytes could not be read back.
+
+        self.refs = 0  # Leases that may not lose it, running or suspended.
+        self.locks = 0  # Running leases that need it on the device.
+        self.parked = False  # Its pools count it as idle.
+        self.stamp = 0  # When it was last released, on a counter that never repeats.
+
+        self.priority = priority
+        self.effective = priority  # The highest among itself and the descendants that need it.
+        self.reach = 0  # How many more ancestors `effective` is handed to.
+        self.duration_s: float | None = None
+        self.deadline: float | None = None
+        self.claim_order = 0  # Of the last claim, and of the last that brought a priority.
+        self.priority_order = 0
+
+    @property
+    def rank(self) -> int:
+        """Where an idle page stands in the eviction order. The lowest leaves first."""
+        return SUSPENDED_RANK if self.refs else self.effective
+
+    @property
+    def public(self) -> bool:
+        """Whether events, the index, peers and a restarted disk tier know of it."""
+        return self.published and not self.partial
+
+    @property
+    def plain(self) -> bool:
+        return self.priority == DEFAULT_PRIORITY and self.duration_s is None
+
+    def retention(self, now: float) -> Retention:
+        left_s = None if self.deadline is None else max(0.0, self.deadline - now)
+        return Retention(self.priority, self.duration_s, left_s)

@@ -1,0 +1,67 @@
+"""The slots of one page size in one tier, and the idle pages that lie in them."""
+
+from collections.abc import Mapping
+
+from kvcache.eviction import EvictionQueue
+from kvcache.keys import Key
+from kvcache.page import NO_SLOT, Page
+from kvcache.tiers import Tier
+from kvcache.tree import PageTree
+
+
+class Pool:
+    """Only leaves may leave: idle pages that no other idle page of the pool needs.
+
+    Counting idle dependents alone means that a pool with any idle page has a leaf.
+    """
+
+    def __init__(self, tier: Tier, total: int, trees: Mapping[int, PageTree]) -> None:
+        self.tier = tier
+        self.total = total
+        self.free = total
+        self.idle = 0
+        self.in_use = 0  # On the device: the pages that running leases need, here already or not.
+        self.leaving = 0  # Slots that come free if the copies in flight succeed.
+        self.copying = 0  # Copies in flight from or to this pool.
+        self.queue = EvictionQueue(self.evictable)
+        self._trees = trees
+        self._dependents: dict[int, dict[Key, int]] = {group: {} for group in trees}
+        self._returned: list[int] = []
+
+    def take(self) -> int:
+        assert self.free > 0
+        self.free -= 1
+        # Used slots come first, so that memory which was never needed is never touched.
+        return self._returned.pop() if self._returned else self.total - self.free - 1
+
+    def give(self, slot: int) -> None:
+        self.free += 1
+        self._returned.append(slot)
+
+    def holds(self, page: Page) -> bool:
+        return page.disk_slot != NO_SLOT if self.tier is Tier.DISK else page.tier is self.tier
+
+    def evictable(self, page: Page) -> bool:
+        return page.parked and self.holds(page) and page.key not in self._dependents[page.group]
+
+    def park(self, page: Page) -> None:
+        self.idle += 1
+        dependents = self._dependents[page.group]
+        if page.needs is not None:
+            dependents[page.needs] = dependents.get(page.needs, 0) + 1
+        if page.key not in dependents:
+            self.queue.push(page)
+
+    def unpark(self, page: Page) -> None:
+        self.idle -= 1
+        if page.needs is None:
+            return
+        dependents = self._dependents[page.group]
+        if left := dependents.pop(page.needs) - 1:
+            dependents[page.needs] = left
+        elif (parent := self._trees[page.group].pages.get(page.needs)) and parent.parked:
+            self.requeue(parent)
+
+    def requeue(self, page: Page) -> None:
+        if self.evictable(page):
+            self.queue.push(page)

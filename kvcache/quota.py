@@ -1,0 +1,206 @@
+"""From byte quotas to slots: how each tier is divided among pools, and when it is too small."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+
+from kvcache.config import KvCacheConfig
+from kvcache.groups import LayerGroup, StateGroup, WindowGroup, blocks_for
+from kvcache.tiers import Tier
+
+DEFAULT_DEVICE_BYTES = 1 << 30
+DISK_HEADER_BYTES = 4096  # A file system block, so that a file takes what it is charged.
+_TYPICAL_TOKENS = 2048
+_SNAPSHOTS_PER_SEQUENCE = 2
+
+_ADVICE = {
+    Tier.DEVICE: "raise max_gpu_total_bytes, max_tokens or free_gpu_memory_fraction, "
+    "or lower max_batch_size, max_seq_len or max_num_tokens",
+    Tier.HOST: "raise host_cache_size, or set it to 0 to turn the tier off",
+    Tier.DISK: "raise disk_cache_size, or set it to 0 to turn the tier off",
+}
+
+
+class InsufficientQuotaError(ValueError):
+    """A tier's quota is below the least that works. A quota of `minimum_bytes` would."""
+
+    def __init__(self, tier: Tier, quota_bytes: int, minimum_bytes: int) -> None:
+        super().__init__(tier, quota_bytes, minimum_bytes)
+        self.tier = tier
+        self.quota_bytes = quota_bytes
+        self.minimum_bytes = minimum_bytes
+
+    def __str__(self) -> str:
+        return (
+            f"the {self.tier.label} tier's quota is {self.quota_bytes} bytes and it needs at least "
+            f"{self.minimum_bytes}: {_ADVICE[self.tier]}"
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class PoolPlan:
+    groups: tuple[int, ...]
+    page_bytes: int
+    slots: dict[Tier, int]  # Of the tiers that exist.
+
+
+@dataclass(frozen=True, slots=True)
+class MemoryPlan:
+    groups: tuple[LayerGroup, ...]
+    tokens_per_block: int
+    max_seq_len: int
+    max_batch_size: int
+    pools: tuple[PoolPlan, ...]
+    notes: tuple[str, ...] = ()  # What was chosen or left out without being asked for.
+
+    @property
+    def tiers(self) -> tuple[Tier, ...]:
+        return tuple(sorted(self.pools[0].slots))
+
+
+def file_bytes(page_bytes: int) -> int:
+    """What one page is charged on disk."""
+    return DISK_HEADER_BYTES * (1 + blocks_for(page_bytes, DISK_HEADER_BYTES))
+
+
+class _Pools:
+    """Groups with equal page sizes share a pool."""
+
+    def __init__(self, groups: Sequence[LayerGroup], config: KvCacheConfig) -> None:
+        self.size = config.tokens_per_block
+        self.sizes = list(dict.fromkeys(group.page_bytes for group in groups))
+        self.members = [[group for group in groups if group.page_bytes == size] for size in self.sizes]
+        self.ratio = config.pool_ratio
+        self._limit = Fraction(str(config.max_util_for_resume))
+        if self.ratio is not None and len(self.ratio) != len(self.sizes):
+            raise ValueError(
+                f"pool_ratio has {len(self.ratio)} entries; the model has {len(self.sizes)} pools"
+            )
+
+    def each(self, slots: Callable[[LayerGroup], int]) -> list[int]:
+        return [sum(map(slots, groups)) for groups in self.members]
+
+    def bytes(self, slots: Sequence[int]) -> int:
+        return sum(count * size for count, size in zip(slots, self.sizes, strict=True))
+
+    def minimum(self, seq_len: int, batch_size: int, batches: Sequence[Sequence[int]] = ()) -> list[int]:
+        def slots(group: LayerGroup) -> int:
+            needs = [sum(group.sequence_slots(tokens, self.size) for tokens in batch) for batch in batches]
+            together = max([batch_size * group.batch_slots(), *needs])
+            return max(group.sequence_slots(seq_len, self.size), math.ceil(together / self._limit))
+
+        return self.each(slots)
+
+    def typical(self, group: LayerGroup, tokens: int) -> int:
+        """The slots that one sequence takes while it runs, and leaves behind for its next turn."""
+        if isinstance(group, StateGroup):
+            return 1 + _SNAPSHOTS_PER_SEQUENCE
+        slots = group.sequence_slots(tokens, self.size)
+        if isinstance(group, WindowGroup):
+            return min(blocks_for(tokens, self.size), _SNAPSHOTS_PER_SEQUENCE * (slots + 1))
+        return slots
+
+    def split(self, quota: int, costs: Sequence[int], minimum: Sequence[int], seq_len: int) -> list[int]:
+        typical = self.each(lambda group: self.typical(group, min(seq_len, _TYPICAL_TOKENS)))
+        shares = self.ratio or [count * cost for count, cost in zip(typical, costs, strict=True)]
+        weights = dict(enumerate(map(Fraction, shares)))
+        slots = list(minimum)
+        # Minimums beat shares: the pool whose share falls shortest is served first, from everyone's bytes.
+        for pool in sorted(weights, key=lambda pool: weights[pool] / (minimum[pool] * costs[pool])):
+            share = quota * weights[pool] / sum(weights.values())
+            del weights[pool]
+            spare = quota - sum(minimum[other] * costs[other] for other in weights)
+            slots[pool] = max(minimum[pool], min(int(share), spare) // costs[pool])
+            quota -= slots[pool] * costs[pool]
+        return slots
+
+
+def _largest(least: int, most: int, fits: Callable[[int], bool]) -> int:
+    return least + bisect_left(range(least + 1, most + 1), True, key=lambda value: not fits(value))
+
+
+def _device_quota(
+    pools: _Pools, config: KvCacheConfig, free_bytes: int | None, batch_size: int
+) -> int | None:
+    quotas = [config.max_gpu_total_bytes]
+    if free_bytes is not None:
+        quotas.append(int(free_bytes * config.free_gpu_memory_fraction))
+    if (tokens := config.max_tokens) is not None:
+        blocks = blocks_for(tokens, pools.size)
+        states = (1 + _SNAPSHOTS_PER_SEQUENCE) * max(batch_size, blocks_for(tokens, _TYPICAL_TOKENS // 4))
+        quotas.append(pools.bytes(pools.each(lambda g: states if isinstance(g, StateGroup) else blocks)))
+    return min((quota for quota in quotas if quota is not None), default=None)
+
+
+def plan_memory(
+    groups: Sequence[LayerGroup],
+    config: KvCacheConfig,
+    *,
+    max_seq_len: int | None = None,
+    max_batch_size: int | None = None,
+    batches: Sequence[Sequence[int]] = (),
+    longest_seq_len: int = 8192,
+    largest_batch_size: int = 64,
+    free_device_bytes: int | None = None,
+    spare_host_bytes: int | None = None,
+) -> MemoryPlan:
+    """Divide the quotas of `config`, or raise `InsufficientQuotaError`.
+
+    The device must hold `max_seq_len`, `max_batch_size`, and each of `batches`, a list of sequence lengths.
+    A limit that is None is fitted to the quota, up to `longest_seq_len` or `largest_batch_size`.
+    `free_device_bytes` is for a GPU. `spare_host_bytes` is the host tier's size if `config` gives none.
+    """
+    if all(group.optional for group in groups):
+        raise ValueError("a cache needs at least one layer group that is not optional")
+    pools, notes = _Pools(groups, config), []
+
+    def least(seq_len: int, batch_size: int) -> int:
+        return pools.bytes(pools.minimum(seq_len, batch_size, batches))
+
+    quota = _device_quota(pools, config, free_device_bytes, max_batch_size or 1)
+    if quota is None:
+        quota = max(DEFAULT_DEVICE_BYTES, least(max_seq_len or longest_seq_len, max_batch_size or 1))
+    if quota < (minimum := least(max_seq_len or 2, max_batch_size or 1)):
+        raise InsufficientQuotaError(Tier.DEVICE, quota, minimum)
+    seq_len = max_seq_len or _largest(2, longest_seq_len, lambda n: least(n, max_batch_size or 1) <= quota)
+    # A batch whose bare minimum took more than half would leave its sequences no room to grow.
+    batch_size = max_batch_size or _largest(
+        1,
+        largest_batch_size,
+        lambda n: least(seq_len, n) <= quota and 2 * pools.bytes(pools.minimum(1, n)) <= quota,
+    )
+    if max_seq_len is None and seq_len < longest_seq_len:
+        notes.append(
+            f"max_seq_len is lowered from {longest_seq_len} to {seq_len}, which the device tier holds"
+        )
+    if max_batch_size is None and batch_size < largest_batch_size:
+        notes.append(f"max_batch_size is {batch_size}, to fit the device tier")
+
+    slots = {
+        Tier.DEVICE: pools.split(quota, pools.sizes, pools.minimum(seq_len, batch_size, batches), seq_len)
+    }
+    host_bytes = config.host_cache_size
+    if host_bytes is None and spare_host_bytes is not None:
+        if spare_host_bytes >= sum(pools.sizes):
+            host_bytes = spare_host_bytes
+        else:
+            notes.append(f"there is no host tier: only {spare_host_bytes} bytes of memory are spare")
+    for tier, size, costs in (
+        (Tier.HOST, host_bytes, pools.sizes),
+        (Tier.DISK, config.disk_cache_size, list(map(file_bytes, pools.sizes))),
+    ):
+        if size:
+            if size < sum(costs):
+                raise InsufficientQuotaError(tier, size, sum(costs))
+            slots[tier] = pools.split(size, costs, [1] * len(costs), _TYPICAL_TOKENS)
+    plans = tuple(
+        PoolPlan(
+            tuple(index for index, group in enumerate(groups) if group.page_bytes == size),
+            size,
+            {tier: counts[pool] for tier, counts in slots.items()},
+        )
+        for pool, size in enumerate(pools.sizes)
+    )
+    return MemoryPlan(tuple(groups), pools.size, seq_len, batch_size, plans, tuple(notes))

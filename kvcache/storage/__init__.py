@@ -1,0 +1,5 @@
+"""The bytes of the pages: tensors for device and host, files for disk, and the threads that copy them."""
+
+from kvcache.storage.tiered import TieredStorage
+
+__all__ = ["TieredStorage"]

@@ -1,0 +1,65 @@
+"""The device and host tiers: one uint8 tensor `[slots, page_bytes]` for each pool of each."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from kvcache.quota import MemoryPlan
+from kvcache.tiers import Tier
+from kvcache.transfers import Copy
+
+
+class PageMemory:
+    def __init__(self, plan: MemoryPlan, device: torch.device) -> None:
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._pinned: list[torch.Tensor] = []
+        self._pages: dict[tuple[Tier, int], torch.Tensor] = {}  # By tier and group.
+        for pool in plan.pools:
+            for tier, place in ((Tier.DEVICE, device), (Tier.HOST, torch.device("cpu"))):
+                if tier in pool.slots:
+                    pages = torch.empty((pool.slots[tier], pool.page_bytes), dtype=torch.uint8, device=place)
+                    if tier is Tier.HOST and self._stream:
+                        self._pin(pages)
+                    self._pages.update({(tier, group): pages for group in pool.groups})
+        self.device_pages = [self._pages[Tier.DEVICE, group] for group in range(len(plan.groups))]
+
+    def mark(self) -> torch.cuda.Event | None:
+        """On the engine's thread: the point in its work after which a copy may begin."""
+        return torch.cuda.current_stream(self._stream.device).record_event() if self._stream else None
+
+    def copy(self, copies: Sequence[Copy], after: torch.cuda.Event | None) -> None:
+        """Make copies between slots and buffers, and return when they are complete."""
+        pairs = [
+            (self._end(each, each.target, each.target_slot), self._end(each, each.source, each.source_slot))
+            for each in copies
+        ]
+        if self._stream is None:
+            for target, source in pairs:
+                np.copyto(target.numpy(), source.numpy())  # Torch would take the model's threads for it.
+            return
+        with torch.cuda.stream(self._stream):
+            if after is not None:
+                self._stream.wait_event(after)
+            try:
+                for target, source in pairs:
+                    target.copy_(source, non_blocking=True)
+            finally:
+                self._stream.synchronize()  # Also after a failure: the slots are about to be unpinned.
+
+    def close(self) -> None:
+        while self._pinned:
+            torch.cuda.cudart().cudaHostUnregister(self._pinned.pop().data_ptr())
+
+    def _pin(self, pages: torch.Tensor) -> None:
+        # Torch's own pinned allocator rounds up to a power of two, which could nearly double the quota.
+        torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(pages.data_ptr(), pages.nbytes, 0))
+        self._pinned.append(pages)
+
+    def _end(self, copy: Copy, tier: Tier | None, slot: int) -> torch.Tensor:
+        if tier in (Tier.DEVICE, Tier.HOST):
+            return self._pages[tier, copy.header.group][slot]
+        assert copy.buffer is not None
+        # A peer's buffer is read-only, which torch cannot express.
+        buffer = bytearray(copy.buffer) if copy.buffer.readonly else copy.buffer
+        return torch.frombuffer(buffer, dtype=torch.uint8)

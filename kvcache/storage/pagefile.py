@@ -1,0 +1,96 @@
+"""Version 1 of the page file. docs/disk-format.md describes it, and must change with it."""
+
+import struct
+from typing import NamedTuple
+
+from xxhash import xxh3_64_digest, xxh3_128_digest
+
+from kvcache.keys import Key, Owner
+from kvcache.quota import DISK_HEADER_BYTES
+from kvcache.retention import MAX_PRIORITY, Retention
+from kvcache.transfers import PageHeader
+
+FORMAT_VERSION = 1
+RETENTION_OFFSET = 512  # A sector of its own, so that rewriting it cannot tear the rest.
+
+_MAGIC = b"SALTPAGE"
+_PUBLIC = 1
+_IDENTITY = struct.Struct("<8sHHI16s16s16s16s16sdQ16s")
+_RETENTION = struct.Struct("<B7xdd")
+_SEAL_BYTES = 8
+HEAD_BYTES = RETENTION_OFFSET + _RETENTION.size + _SEAL_BYTES  # All that a scan has to read.
+
+
+class DamagedPageError(OSError):
+    """The file is not the page that it should be."""
+
+
+class Head(NamedTuple):
+    header: PageHeader
+    written_at: float
+    payload_bytes: int
+    checksum: bytes
+
+
+def _seal(record: bytes) -> bytes:
+    return record + xxh3_64_digest(record)
+
+
+def _unseal(data: bytes, offset: int, size: int) -> bytes | None:
+    record = data[offset : offset + size]
+    return record if _seal(record) == data[offset : offset + size + _SEAL_BYTES] else None
+
+
+def encode_retention(retention: Retention, unix_time: float) -> bytes:
+    deadline = 0.0 if retention.expires_in_s is None else unix_time + retention.expires_in_s
+    return _seal(_RETENTION.pack(retention.priority, retention.duration_s or 0.0, deadline))
+
+
+def _decode_retention(data: bytes, unix_time: float) -> Retention:
+    record = _unseal(data, RETENTION_OFFSET, _RETENTION.size)
+    if record is None:  # A crash tore a rewrite. The page itself is still good.
+        return Retention()
+    priority, duration_s, deadline = _RETENTION.unpack(record)
+    # A clock that was set back must not stretch a lifetime beyond its duration.
+    left_s = min(deadline - unix_time, duration_s) if deadline else None
+    if priority > MAX_PRIORITY or (left_s is not None and left_s <= 0):
+        return Retention()
+    return Retention(priority, duration_s or None, left_s)
+
+
+def encode_head(header: PageHeader, model: Key, payload: memoryview, unix_time: float) -> bytes:
+    identity = _IDENTITY.pack(
+        _MAGIC,
+        FORMAT_VERSION,
+        header.group,
+        _PUBLIC if header.public else 0,
+        model,
+        header.key,
+        header.parent,
+        *header.owner,
+        unix_time,
+        payload.nbytes,
+        xxh3_128_digest(payload),
+    )
+    head = _seal(identity).ljust(RETENTION_OFFSET, b"\0") + encode_retention(header.retention, unix_time)
+    return head.ljust(DISK_HEADER_BYTES, b"\0")
+
+
+def decode_head(data: bytes, model: Key, unix_time: float) -> Head:
+    record = _unseal(data, 0, _IDENTITY.size)
+    if record is None:
+        raise DamagedPageError("the header's checksum is wrong")
+    magic, version, group, flags, its_model, key, parent, tenant, namespace, *rest = _IDENTITY.unpack(record)
+    if (magic, version, its_model) != (_MAGIC, FORMAT_VERSION, model):
+        raise DamagedPageError("the page is of another format or model")
+    retention = _decode_retention(data, unix_time)
+    return Head(
+        PageHeader(group, key, parent, Owner(tenant, namespace), retention, bool(flags & _PUBLIC)), *rest
+    )
+
+
+def check_payload(head: Head, group: int, key: Key, payload: memoryview) -> None:
+    if (head.header.group, head.header.key, head.payload_bytes) != (group, key, payload.nbytes):
+        raise DamagedPageError("the file holds another page")
+    if xxh3_128_digest(payload) != head.checksum:
+        raise DamagedPageError("the page's checksum is wrong")

@@ -1,0 +1,223 @@
+"""A storage that copies on threads of its own: one for memory, one that writes files, a few that read."""
+
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from queue import SimpleQueue
+
+import torch
+
+from kvcache.config import KvCacheConfig
+from kvcache.keys import Key
+from kvcache.quota import MemoryPlan
+from kvcache.storage.disk import DiskFolder
+from kvcache.storage.memory import PageMemory
+from kvcache.tiers import Tier
+from kvcache.transfers import Copy, PageHeader, Transfer
+
+_log = logging.getLogger("saltern.storage")
+_READERS = 2
+_QUIET_S = 60.0  # Between two log lines about failed copies.
+_SPEED_MEMORY = 0.8
+
+
+class _Lane:
+    """Runs calls in order. The threads are daemons, so that a hung disk cannot keep the process alive."""
+
+    def __init__(self, name: str, threads: int = 1) -> None:
+        self.calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._threads = [threading.Thread(target=self._run, name=name, daemon=True) for _ in range(threads)]
+        for thread in self._threads:
+            thread.start()
+
+    def close(self, deadline: float) -> bool:
+        for _ in self._threads:
+            self.calls.put(None)
+        for thread in self._threads:
+            thread.join(max(0.0, deadline - time.monotonic()))
+        return not any(thread.is_alive() for thread in self._threads)
+
+    def _run(self) -> None:
+        while call := self.calls.get():
+            call()
+
+
+class _Task:
+    """A transfer's progress. Files go through a buffer, so a stuck read or write is touching no slot."""
+
+    def __init__(self, transfer: Transfer, after: torch.cuda.Event | None) -> None:
+        self.transfer = transfer
+        self.after = after
+        self.started = time.monotonic()
+        self.undone = set(range(len(transfer.copies)))
+        self.parts = 0
+        self.touching = 0
+        self.abandoned = False
+
+
+class TieredStorage:
+    """Holds the bytes for a `KvCacheManager` with the same plan. `on_finished` is called from any thread."""
+
+    def __init__(
+        self,
+        plan: MemoryPlan,
+        config: KvCacheConfig,
+        fingerprint: str,
+        device: torch.device | str = "cpu",
+        on_finished: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.memory = PageMemory(plan, torch.device(device))
+        self.pages = self.memory.device_pages  # By group: uint8 [slots, page_bytes].
+        self.load_bytes_per_s: dict[Tier, float] = {}
+        self.disk: DiskFolder | None = None
+        if Tier.DISK in plan.tiers:
+            assert config.disk_cache_path and config.disk_cache_size
+            self.disk = DiskFolder(config.disk_cache_path, fingerprint, plan, config.disk_cache_size)
+        self._page_bytes = [group.page_bytes for group in plan.groups]
+        self._on_finished = on_finished
+        self._lock = threading.Lock()
+        self._tasks: dict[Transfer, _Task] = {}
+        self._finished: deque[Transfer] = deque()
+        self._rewrites: dict[tuple[int, Key], tuple[PageHeader, float]] = {}
+        self._quiet_until = 0.0
+        # A disk that keeps up never has more outstanding than a write, a rewrite and a delete for each slot.
+        self._most_backlog = 1024 + 3 * sum(pool.slots.get(Tier.DISK, 0) for pool in plan.pools)
+        self._copier = _Lane("saltern-copy")
+        self._writer = _Lane("saltern-write", int(self.disk is not None))
+        self._readers = _Lane("saltern-read", _READERS if self.disk else 0)
+
+    def scan(self) -> list[PageHeader]:
+        """What an earlier run left on disk, for `KvCacheManager.restore`. Call it once, before any copy."""
+        return self.disk.scan() if self.disk else []
+
+    def start(self, transfer: Transfer) -> None:
+        task = self._tasks[transfer] = _Task(transfer, self.memory.mark())
+        reads = [index for index, copy in enumerate(transfer.copies) if copy.source is Tier.DISK]
+        writes = [index for index, copy in enumerate(transfer.copies) if copy.target is Tier.DISK]
+        parts = [(self._copier, self._copy, sorted(task.undone.difference(reads, writes)))]
+        parts += [(self._readers, self._read, reads[start::_READERS]) for start in range(_READERS)]
+        parts += [(self._writer, self._write, writes)]
+        parts = [part for part in parts if part[2] and part[0].calls.qsize() < self._most_backlog]
+        task.parts = len(parts)
+        for lane, work, indexes in parts:
+            lane.calls.put(partial(self._run, task, work, indexes))
+        if not parts:
+            self.abandon(transfer)
+
+    def finished(self) -> list[Transfer]:
+        return [self._finished.popleft() for _ in range(len(self._finished))]
+
+    def abandon(self, transfer: Transfer) -> None:
+        with self._lock:
+            if task := self._tasks.get(transfer):
+                task.abandoned = True
+                self._report_if_stopped(task)
+
+    def rewrite(self, header: PageHeader) -> None:
+        name = header.group, header.key
+        with self._lock:
+            queued = name in self._rewrites
+            self._rewrites[name] = header, time.time()
+        if not queued:
+            self._writer.calls.put(partial(self._quietly, self._rewrite, name))
+
+    def delete(self, header: PageHeader) -> None:
+        assert self.disk is not None
+        if self._writer.calls.qsize() < self._most_backlog:
+            self._writer.calls.put(partial(self._quietly, self.disk.delete, header))
+
+    def close(self, timeout_s: float = 5.0) -> None:
+        for transfer in list(self._tasks):
+            self.abandon(transfer)
+        deadline = time.monotonic() + timeout_s
+        if all([lane.close(deadline) for lane in (self._writer, self._readers, self._copier)]):  # noqa: C419
+            self.memory.close()
+            if self.disk:  # Otherwise keep the lock: the writer may wake up.
+                self.disk.close()
+
+    def _run(self, task: _Task, work: Callable[[_Task, list[int]], None], indexes: list[int]) -> None:
+        self._quietly(work, task, indexes)
+        with self._lock:
+            task.parts -= 1
+            self._report_if_stopped(task)
+
+    def _copy(self, task: _Task, indexes: list[int]) -> None:
+        if self._touch(task, [task.transfer.copies[index] for index in indexes]):
+            self._done(task, indexes)
+
+    def _read(self, task: _Task, indexes: list[int]) -> None:
+        buffer = memoryview(bytearray(max(self._page_bytes)))
+        for index in indexes:
+            if not task.abandoned:
+                self._quietly(self._read_one, task, index, buffer)
+
+    def _read_one(self, task: _Task, index: int, buffer: memoryview) -> None:
+        assert self.disk is not None
+        copy = task.transfer.copies[index]
+        payload = buffer[: self._page_bytes[copy.header.group]] if copy.buffer is None else copy.buffer
+        self.disk.files.read(copy.header.group, copy.header.key, payload)
+        if copy.target is None or self._touch(task, [copy._replace(buffer=payload)]):
+            self._done(task, [index])
+
+    def _write(self, task: _Task, indexes: list[int]) -> None:
+        assert self.disk is not None
+        buffer = memoryview(bytearray(max(self._page_bytes)))
+        for index in indexes:
+            copy = task.transfer.copies[index]
+            payload = buffer[: self._page_bytes[copy.header.group]]
+            if not self._touch(task, [copy._replace(buffer=payload)]):
+                return
+            self.disk.write(copy.header, payload)
+            self._done(task, [index])
+
+    def _rewrite(self, name: tuple[int, Key]) -> None:
+        assert self.disk is not None
+        with self._lock:
+            header, unix_time = self._rewrites.pop(name)
+        self.disk.files.rewrite(header, unix_time)
+
+    def _touch(self, task: _Task, copies: list[Copy]) -> bool:
+        with self._lock:
+            if task.abandoned:
+                return False
+            task.touching += 1
+        try:
+            self.memory.copy(copies, task.after)
+        finally:
+            with self._lock:
+                task.touching -= 1
+                self._report_if_stopped(task)
+        return True
+
+    def _done(self, task: _Task, indexes: list[int]) -> None:
+        with self._lock:
+            task.undone.difference_update(indexes)
+
+    def _report_if_stopped(self, task: _Task) -> None:
+        if task.touching or (task.parts and not task.abandoned) or not self._tasks.pop(task.transfer, None):
+            return
+        task.transfer.failed = set(task.undone)
+        if not task.undone:
+            self._measure(task)
+        self._finished.append(task.transfer)
+        self._on_finished()
+
+    def _measure(self, task: _Task) -> None:
+        copies = task.transfer.copies
+        source = copies[0].source
+        if source and all(copy.source is source and copy.target is Tier.DEVICE for copy in copies):
+            size = sum(self._page_bytes[copy.header.group] for copy in copies)
+            speed = size / max(1e-6, time.monotonic() - task.started)
+            before = self.load_bytes_per_s.get(source, speed)
+            self.load_bytes_per_s[source] = _SPEED_MEMORY * before + (1 - _SPEED_MEMORY) * speed
+
+    def _quietly(self, work: Callable[..., None], *arguments: object) -> None:
+        try:
+            work(*arguments)
+        except Exception as error:  # Whatever went wrong, the copies that it left undone count as failed.
+            if time.monotonic() >= self._quiet_until:
+                self._quiet_until = time.monotonic() + _QUIET_S
+                _log.warning("A cache page could not be moved, and may have to be computed again: %s", error)
