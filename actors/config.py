@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt
 
 from kvcache.config import KvCacheConfig, Settings
 
@@ -17,4 +17,5 @@ class EngineConfig(Settings):
     max_batch_size: PositiveInt | None = None
     max_num_tokens: PositiveInt | None = None
     max_queued_requests: PositiveInt = 1024
+    step_timeout_s: PositiveFloat = 300.0  # A step that takes longer makes the engine unhealthy.
     kv_cache: KvCacheConfig = Field(default_factory=KvCacheConfig)

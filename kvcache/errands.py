@@ -8,6 +8,9 @@ from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
+
 from kvcache.carrier import Carrier, Move
 from kvcache.claims import Claims
 from kvcache.keys import Key
@@ -42,7 +45,7 @@ class PageBundle:
 
     keys: list[Key] = field(default_factory=list)
     headers: list[PageHeader] = field(default_factory=list)
-    data: memoryview = field(default_factory=lambda: memoryview(b""))
+    data: NDArray[np.uint8] = field(default_factory=lambda: np.empty(0, np.uint8))
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -103,7 +106,7 @@ class Errands:
                 return
             yield
 
-    def export(self, keys: Sequence[Key], allocate: Callable[[int], memoryview]) -> Steps[PageBundle]:
+    def export(self, keys: Sequence[Key]) -> Steps[PageBundle]:
         while any(page.busy for block in self._leading(keys) for page in block):
             yield
         blocks = self._leading(keys)
@@ -111,7 +114,7 @@ class Errands:
         if not pages:
             return PageBundle()
         headers = [header_of(page, page.retention(self._ledger.now)) for page in pages]
-        data = allocate(sum(self._plan.groups[page.group].page_bytes for page in pages))
+        data = np.empty(sum(self._plan.groups[page.group].page_bytes for page in pages), np.uint8)
         for page in pages:
             page.busy = Busy.READ
         parts = self._parts(headers, data)
@@ -198,11 +201,11 @@ class Errands:
             blocks.pop()
         return blocks
 
-    def _parts(self, headers: list[PageHeader], data: memoryview) -> list[memoryview]:
+    def _parts(self, headers: list[PageHeader], data: NDArray[np.uint8]) -> list[memoryview]:
         parts, start = [], 0
         for header in headers:
             end = start + self._plan.groups[header.group].page_bytes
-            parts.append(data[start:end])
+            parts.append(data[start:end].data)
             start = end
         return parts
 

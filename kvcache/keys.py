@@ -80,6 +80,12 @@ class Chain:
     def parent_key(self, block: int) -> Key:
         return self.keys[block - 1] if block else self.root
 
+    def key_at(self, tokens: int) -> Key:
+        """The key of a page that ends after `tokens` tokens, inside a block or not."""
+        block, rest = divmod(tokens, self.tokens_per_block)
+        parent = self.parent_key(block)
+        return digest(parent + self.encoded(block)[: rest * TOKEN_BYTES]) if rest else parent
+
     def encoded(self, block: int) -> bytes:
         """The tokens of a block, which may be the unfinished last one."""
         return self.blocks[block] if block < len(self.blocks) else self.tail

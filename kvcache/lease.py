@@ -169,6 +169,11 @@ class Lease:
             self._close()
 
     def _close(self) -> None:
+        terms = self._terms
+        stored = terms.prompt_tokens <= self.computed and any(table.publishes for table in self._tables)
+        if stored and terms.prompt_tokens % terms.chain.tokens_per_block:
+            # No page has the key of a prompt's unfinished block, so its loss would leave no ghost.
+            terms.ledger.ghosts.add(terms.chain.key_at(terms.prompt_tokens))
         for table in self._tables:
             table.release(0 if self._broken else self.computed, self.running)
         self.running = self._ready = False

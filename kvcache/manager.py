@@ -1,6 +1,6 @@
 """The cache, as an engine sees it."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from kvcache import matching
@@ -125,6 +125,7 @@ class KvCacheManager:
             self._claims,
             chain,
             BlockClaims(retention, prompt_tokens, size),
+            prompt_tokens,
             Owner(tenant_key(tenant), chain.root),
             next(self._claims.orders) if order is None else order,
             sorted({hit.tokens, hit.branch_tokens, (prompt_tokens - 1) // size * size}),
@@ -220,9 +221,9 @@ class KvCacheManager:
         for verdict in verdicts:
             self._claims.share(verdict)
 
-    def export_pages(self, keys: Sequence[Key], allocate: Callable[[int], memoryview]) -> Errand[PageBundle]:
-        """Copy the leading blocks of `keys`, from any tier, into a buffer from `allocate(size)`."""
-        return self._errands.add(self._errands.export(keys, allocate))
+    def export_pages(self, keys: Sequence[Key]) -> Errand[PageBundle]:
+        """Copy the leading blocks of `keys`, from any tier."""
+        return self._errands.add(self._errands.export(keys))
 
     def import_pages(self, bundle: PageBundle, *, urgent: bool) -> Errand[int]:
         """The result is the blocks now held. Unless `urgent`, they displace no higher priority."""
@@ -235,7 +236,7 @@ class KvCacheManager:
         return self._errands.add(self._errands.import_(bundle, urgent))
 
     def chains_above(self, priority: int) -> list[tuple[Key, list[Key]]]:
-        """Runs of keys that cover every page above `priority`, each with its parent and after its parent's."""
+        """Runs of keys that cover every page above `priority`, each with its parent. Parents come first."""
         parents = {
             page.key: page.parent
             for tree in self._ledger.trees

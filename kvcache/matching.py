@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from kvcache.groups import LayerGroup, StateGroup, WindowGroup, blocks_for
-from kvcache.keys import TOKEN_BYTES, Chain, Key, digest
+from kvcache.keys import TOKEN_BYTES, Chain, Key
 from kvcache.ledger import Ledger
 from kvcache.page import Page
 from kvcache.tiers import Tier
@@ -64,7 +64,7 @@ class _Search:
     def found(self, tokens: int) -> Found:
         whole, rest = divmod(tokens, self.size)
         if isinstance(self.group, StateGroup):
-            return Found([], self.tree.pages[self._snapshot_key(tokens)] if tokens else None)
+            return Found([], self.tree.pages[self.chain.key_at(tokens)] if tokens else None)
         pages = list(map(self.tree.pages.get, self.chain.keys[:whole]))
         if isinstance(self.group, WindowGroup):
             passed = self.group.passed_blocks(tokens, self.size)
@@ -91,16 +91,11 @@ class _Search:
             block = block - 1 if missing is None else missing
         return self._inside(0, limit)[1]
 
-    def _snapshot_key(self, tokens: int) -> Key:
-        block, rest = divmod(tokens, self.size)
-        parent = self.chain.parent_key(block)
-        return digest(parent + self.chain.encoded(block)[: rest * TOKEN_BYTES]) if rest else parent
-
     def _longest_snapshot(self, limit: int) -> int:
         for block in range(limit // self.size, -1, -1):
             start = block * self.size
             for tokens in range(start + self._inside(block, limit)[1], start - 1, -1):
-                if self._snapshot_key(tokens) in self.tree.pages:
+                if self.chain.key_at(tokens) in self.tree.pages:
                     return tokens
         return 0
 
@@ -120,8 +115,8 @@ def match(ledger: Ledger, groups: Sequence[LayerGroup], chain: Chain, limit: int
     size = chain.tokens_per_block
     reason: Literal["new", "evicted"] | None = None
     if tokens < limit:
-        missed = chain.keys[tokens // size : tokens // size + 1]
-        reason = "evicted" if missed and missed[0] in ledger.ghosts else "new"
+        missed = chain.key_at(min(len(chain), (tokens // size + 1) * size))
+        reason = "evicted" if missed in ledger.ghosts else "new"
     return Hit(chain, tokens, found, branch - branch % size, reason)
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from kvcache.claims import Claims
 from kvcache.groups import LayerGroup, StateGroup, WindowGroup, blocks_for
-from kvcache.keys import TOKEN_BYTES, Chain, Owner, digest
+from kvcache.keys import TOKEN_BYTES, Chain, Owner
 from kvcache.ledger import Ledger
 from kvcache.matching import Found
 from kvcache.page import NO_SLOT, Page
@@ -22,6 +22,7 @@ class Terms:
     claims: Claims
     chain: Chain
     wishes: BlockClaims
+    prompt_tokens: int
     owner: Owner
     order: int
     # Token counts at which a later request is likely to resume, in rising order.
@@ -161,7 +162,7 @@ class BlockTable:
             return
         tree, claim = ledger.trees[self.index], terms.wishes[block]
         parent, label = terms.chain.parent_key(block), terms.chain.encoded(block)[: tokens * TOKEN_BYTES]
-        key = digest(parent + label)
+        key = terms.chain.key_at(block * self.size + tokens)
         if page := tree.pages.get(key):
             terms.claims.claim([page], [claim], terms.order)
             self._claimed.append(page)

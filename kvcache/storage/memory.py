@@ -36,14 +36,14 @@ class PageMemory:
         ]
         if self._stream is None:
             for target, source in pairs:
-                np.copyto(target.numpy(), source.numpy())  # Torch would take the model's threads for it.
+                np.copyto(np.asarray(target), np.asarray(source))  # Torch would take the model's threads.
             return
         with torch.cuda.stream(self._stream):
             if after is not None:
                 self._stream.wait_event(after)
             try:
                 for target, source in pairs:
-                    target.copy_(source, non_blocking=True)
+                    _tensor(target).copy_(_tensor(source), non_blocking=True)
             finally:
                 self._stream.synchronize()  # Also after a failure: the slots are about to be unpinned.
 
@@ -56,10 +56,15 @@ class PageMemory:
         torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(pages.data_ptr(), pages.nbytes, 0))
         self._pinned.append(pages)
 
-    def _end(self, copy: Copy, tier: Tier | None, slot: int) -> torch.Tensor:
+    def _end(self, copy: Copy, tier: Tier | None, slot: int) -> torch.Tensor | memoryview:
         if tier in (Tier.DEVICE, Tier.HOST):
             return self._pages[tier, copy.header.group][slot]
         assert copy.buffer is not None
-        # A peer's buffer is read-only, which torch cannot express.
-        buffer = bytearray(copy.buffer) if copy.buffer.readonly else copy.buffer
-        return torch.frombuffer(buffer, dtype=torch.uint8)
+        return copy.buffer
+
+
+def _tensor(end: torch.Tensor | memoryview) -> torch.Tensor:
+    if isinstance(end, torch.Tensor):
+        return end
+    # A peer's buffer is read-only, which torch cannot express.
+    return torch.frombuffer(bytearray(end) if end.readonly else end, dtype=torch.uint8)

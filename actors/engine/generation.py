@@ -1,0 +1,54 @@
+"""A request that samples one continuation."""
+
+from actors.engine.job import Job
+from actors.engine.strand import Strand
+from actors.requests import FinishReason, GenerateRequest, TokenLogprob
+from actors.step import Draw, Span, SpanResult, Targets
+from kvcache import Chain
+
+
+class Generation(Job):
+    def __init__(self, request: GenerateRequest, root: bytes, tokens_per_block: int) -> None:
+        tokens = [*request.prompt, *request.generated]
+        strand = Strand(Chain(root, tokens_per_block, tokens), tokens, len(request.prompt), request.cache)
+        super().__init__(request.cache, [strand])
+        self.family = request.family
+        self._request = request
+        self._prompt_logprobs: list[TokenLogprob] = []
+        if request.prompt_logprobs is not None:
+            strand.max_hit = 0
+
+    def span(self, strand: Strand, count: int) -> Span:
+        request, start = self._request, strand.computed
+        draw = targets = None
+        if strand.max_hit is not None:
+            assert request.prompt_logprobs is not None
+            if wanted := request.prompt[start + 1 : start + 1 + count]:
+                targets = Targets(wanted, request.prompt_logprobs)
+        made = strand.goal - strand.prompt_tokens
+        if count == strand.behind and made < request.max_tokens:
+            banned = request.stop_tokens if made < request.min_tokens else frozenset()
+            draw = Draw(request.sampling, strand.tokens, strand.prompt_tokens, banned, request.logprobs)
+        return strand.span(count, draw, targets)
+
+    def apply(self, strand: Strand, span: Span, result: SpanResult) -> None:
+        if strand.max_hit is not None:
+            self._prompt_logprobs[span.start : span.end] = result.target_logprobs
+            strand.max_hit = len(self._prompt_logprobs)  # Rows that have been read may come from the cache.
+        if strand.behind:
+            return
+        update = self.outbox()
+        if strand.max_hit is not None:
+            update.prompt_logprobs, strand.max_hit = self._prompt_logprobs, None
+        if result.token is not None:
+            strand.append(result.token)
+            update.tokens.append(result.token)
+            if result.logprob is not None:
+                update.logprobs.append(result.logprob)
+        update.finish = self._finish(strand, result.token)
+        self.done = update.finish is not None
+
+    def _finish(self, strand: Strand, token: int | None) -> FinishReason | None:
+        if token in self._request.stop_tokens:
+            return "stop"
+        return "length" if strand.goal - strand.prompt_tokens >= self._request.max_tokens else None

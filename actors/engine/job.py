@@ -1,0 +1,74 @@
+"""What the scheduler needs of a request, whatever its kind."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from itertools import zip_longest
+
+from actors.engine.strand import Strand
+from actors.requests import CachePolicy, CacheReport, Update
+from actors.step import Span, SpanResult
+from kvcache import Hit, Tier
+from kvcache.keys import Key
+
+HIT_SOURCES = ("device", "host", "disk", "peer")
+
+
+class Job(ABC):
+    """Whoever owns a job takes its `update` after each step, until it is `done`."""
+
+    width = 1  # How many sequences of the batch it counts for.
+    family: str | None = None
+
+    def __init__(self, policy: CachePolicy, strands: list[Strand]) -> None:
+        self.policy = policy
+        self.strands = strands  # All that hold a lease or want one.
+        self.update: Update | None = None
+        self.error: Exception | None = None
+        self.done = False
+        self.report: CacheReport | None = None
+        self.reported = False
+        self.fetched = range(0)  # The blocks that were imported from a peer for it.
+        self.cold_tiers: list[Tier] | None = None  # Where its blocks lay before they were prefetched.
+        self.awaits: Key | None = None  # A block of its prompt that another job is computing.
+        self.suspect = False  # It was in a step that failed, so it next runs alone.
+
+    def due(self) -> list[Strand]:
+        """The strands to compute now. None is computed in an earlier step than one before it."""
+        return self.strands
+
+    @abstractmethod
+    def span(self, strand: Strand, count: int) -> Span: ...
+
+    @abstractmethod
+    def apply(self, strand: Strand, span: Span, result: SpanResult) -> None:
+        """Take in a computed span, which the strand has already committed."""
+
+    def make_do(self, strand: Strand) -> bool:
+        """Whether the job can get on in this step though this strand finds no room."""
+        return False
+
+    def shrink(self) -> bool:
+        """Go on in a way that takes less room, if there is one."""
+        return False
+
+    def release(self) -> None:
+        """Give up every page. The job can start again from what the cache still has."""
+        for strand in self.strands:
+            strand.release()
+
+    def outbox(self) -> Update:
+        if self.update is None:
+            self.update = Update()
+        if not self.reported:
+            self.update.report, self.reported = self.report, True
+        return self.update
+
+    def describe(self, hit: Hit, replica: str) -> CacheReport:
+        size = hit.chain.tokens_per_block
+        tiers = hit.tiers()
+        tokens = Counter(dict.fromkeys(HIT_SOURCES, 0))
+        earlier = (self.cold_tiers or [])[: len(tiers)]
+        for block, pair in enumerate(zip_longest(tiers, earlier, fillvalue=Tier.DEVICE)):
+            source = "peer" if block in self.fetched else max(pair).label
+            tokens[source] += min(size, hit.tokens - block * size)
+        return CacheReport(replica, dict(tokens), hit.miss_reason)

@@ -1,0 +1,205 @@
+"""The engine's thread: plan, run, apply. Nothing else touches the scheduler or the cache."""
+
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+from actors.engine.job import Job
+from actors.engine.mailbox import Mailbox, wake
+from actors.engine.scheduler import Batch, Scheduler
+from actors.engine.speed import StepClock
+from actors.profiling import marked
+from actors.requests import QueueFullError, UnavailableError
+from actors.step import SpanResult, Step
+from kvcache import KvCacheManager
+from kvcache.errands import Errand
+
+logger = logging.getLogger(__name__)
+
+_IDLE_S = 0.1  # How late a page may expire, or a copy be given up, while nothing else happens.
+_REPORT_S = 0.02
+
+
+class EngineLoop:
+    """Other threads reach it through `submit`, `cancel`, `call` and `stop`."""
+
+    def __init__(
+        self,
+        cache: KvCacheManager,
+        scheduler: Scheduler,
+        run: Callable[[Step], list[SpanResult]],
+        clock: StepClock,
+        awake: threading.Event,
+        report: Callable[[], None],
+    ) -> None:
+        self.stopped: UnavailableError | None = None
+        self.last_turn = time.monotonic()
+        self._cache = cache
+        self._scheduler = scheduler
+        self._run_step = run
+        self._clock = clock
+        self._awake = awake
+        self._report = report
+        self._reported_at = 0.0
+        self._lock = threading.Lock()
+        self._inbox: deque[Callable[[], None]] = deque()
+        self._mailboxes: dict[Job, Mailbox] = {}
+        self._errands: dict[Future[Any], Errand[Any]] = {}
+        self._flush_s = 0.0
+        self._thread = threading.Thread(target=self._main, name="saltern-engine", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def submit(self, job: Job, mailbox: Mailbox) -> None:
+        def enter() -> None:
+            self._mailboxes[job] = mailbox
+            if self.stopped is None:
+                try:
+                    self._scheduler.submit(job)
+                except QueueFullError as error:
+                    job.done, job.error = True, error
+                    self._scheduler.changed[job] = None
+
+        self._post(enter)
+
+    def cancel(self, job: Job) -> None:
+        def leave() -> None:
+            if self._mailboxes.pop(job, None) and self.stopped is None:
+                self._scheduler.cancel(job)
+
+        with self._lock:
+            self._inbox.append(leave)
+        self._awake.set()
+
+    def call(self, function: Callable[[], Any]) -> Future[Any]:
+        """Run a function between two steps. If it returns an errand, the future gets the errand's result."""
+        future: Future[Any] = Future()
+
+        def run() -> None:
+            if not future.set_running_or_notify_cancel():
+                return
+            if self.stopped is not None:
+                future.set_exception(self.stopped)
+                return
+            try:
+                result = function()
+            except ValueError as error:  # A refusal. Anything else is a broken invariant.
+                future.set_exception(error)
+            except BaseException:
+                future.set_exception(UnavailableError("the engine has failed"))
+                raise
+            else:
+                if isinstance(result, Errand):
+                    self._errands[future] = result
+                else:
+                    future.set_result(result)
+
+        self._post(run)
+        return future
+
+    def stop(self, flush_s: float, patience_s: float) -> bool:
+        """False if the thread is stuck in a step."""
+        self._flush_s = flush_s
+        self._refuse(UnavailableError("the engine has stopped"))
+        self._thread.join(flush_s + patience_s)
+        return not self._thread.is_alive()
+
+    def _post(self, action: Callable[[], None]) -> None:
+        with self._lock:
+            if self.stopped is not None:
+                raise UnavailableError(str(self.stopped))
+            self._inbox.append(action)
+        self._awake.set()
+
+    def _refuse(self, error: UnavailableError) -> None:
+        with self._lock:
+            self.stopped = self.stopped or error
+        self._awake.set()
+
+    def _main(self) -> None:
+        try:
+            while self.stopped is None:
+                self._turn()
+        except BaseException as error:
+            logger.exception("The engine has failed.")
+            self._refuse(UnavailableError(f"the engine has failed ({type(error).__name__})"))
+            self._turn_away()
+        else:
+            for job in self._turn_away():
+                self._scheduler.cancel(job)
+            self._flush()
+
+    def _turn(self) -> None:
+        self._awake.clear()
+        self.last_turn = time.monotonic()
+        with marked("schedule"):
+            self._cache.advance(self.last_turn)
+            for _ in range(len(self._inbox)):
+                self._inbox.popleft()()
+            batch = self._scheduler.plan()
+        self._deliver(force_report=batch is None)
+        if batch is not None:
+            self._step(batch)
+            self._deliver(force_report=False)
+        elif not self._scheduler.unsettled:
+            self._awake.wait(_IDLE_S)
+
+    def _step(self, batch: Batch) -> None:
+        start = time.monotonic()
+        try:
+            results = self._run_step(batch.step)
+        except UnavailableError:
+            raise
+        except Exception as error:
+            logger.exception("A step of %d sequences failed.", len(batch.pieces))
+            self._scheduler.fail(batch, f"the model failed on this request ({type(error).__name__})")
+            return
+        end = time.monotonic()
+        self._clock.record(sum(piece.tokens for piece in batch.pieces), end - start)
+        self._cache.advance(
+            end
+        )  # A countdown starts when the request ends, and not when its last step began.
+        self._scheduler.apply(batch, results)
+
+    def _deliver(self, *, force_report: bool) -> None:
+        changed, self._scheduler.changed = self._scheduler.changed, {}
+        now = time.monotonic()
+        # Before the mail, so that whoever has a whole answer also sees its slots given back.
+        if force_report or now - self._reported_at > _REPORT_S or any(job.done for job in changed):
+            self._reported_at = now
+            self._report()
+        woken = []
+        for job in changed:
+            mailbox = self._mailboxes.pop(job, None) if job.done else self._mailboxes.get(job)
+            if mailbox is not None and mailbox.put(job.update, job.error):
+                woken.append(mailbox)
+            job.update = None
+        wake(woken)
+        for future in [future for future, errand in self._errands.items() if errand.done]:
+            future.set_result(self._errands.pop(future).result)
+
+    def _turn_away(self) -> list[Job]:
+        assert self.stopped is not None
+        while self._inbox:
+            self._inbox.popleft()()
+        for future in self._errands:
+            future.set_exception(self.stopped)
+        for mailbox in self._mailboxes.values():
+            mailbox.put(None, UnavailableError(str(self.stopped)))
+        wake(self._mailboxes.values())
+        return list(self._mailboxes)
+
+    def _flush(self) -> None:
+        deadline = time.monotonic() + self._flush_s
+        self._cache.flush()
+        while True:
+            self._awake.clear()
+            self._cache.advance(now := time.monotonic())
+            if not self._cache.busy or now >= deadline:
+                return
+            self._awake.wait(min(_IDLE_S, deadline - now))

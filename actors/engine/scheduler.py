@@ -1,0 +1,282 @@
+"""Which tokens each step computes. It deals in integers: no tensor, thread or clock comes near it."""
+
+from collections import Counter, deque
+from dataclasses import dataclass
+from itertools import islice
+from typing import NamedTuple
+
+from actors.engine.job import Job
+from actors.engine.sharing import Computing
+from actors.engine.strand import Strand
+from actors.engine.waiting import WaitingRoom
+from actors.requests import CacheReport, RequestFailedError
+from actors.step import SpanResult, Step
+from kvcache import Hit, KvCacheManager, WindowGroup
+
+_LOOKAHEAD = 256  # How far down the waiting room a step looks for a job that can start.
+_PREFETCHED = 4  # How many waiting jobs have their pages raised ahead of their turn.
+_REMEMBERED_FAMILIES = 1024
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    max_num_tokens: int
+    max_queued_requests: int
+    reuses: bool = True
+
+
+class Piece(NamedTuple):
+    job: Job
+    strand: Strand
+    tokens: int
+
+
+class Batch(NamedTuple):
+    pieces: list[Piece]
+    step: Step
+
+
+class Scheduler:
+    """The oldest running job can always take the room of younger ones, so something always gets on.
+
+    The owner calls `plan`, runs the step, calls `apply` or `fail`, and drains `changed`.
+    """
+
+    def __init__(self, cache: KvCacheManager, limits: Limits, replica: str) -> None:
+        self.running: list[Job] = []  # Oldest first.
+        self.preempted: deque[Job] = deque()  # Oldest first, and all younger than the running ones.
+        self.waiting = WaitingRoom(limits.max_queued_requests)
+        self.changed: dict[Job, None] = {}  # The jobs that have an update or have ended.
+        self.counters: Counter[str] = Counter()
+        self.unsettled = False  # Another `plan` may get further even if no copy has ended.
+        self._cache = cache
+        self._limits = limits
+        self._replica = replica
+        self._slides = any(isinstance(group, WindowGroup) for group in cache.plan.groups)
+        self._family_reports: dict[str, CacheReport] = {}
+
+    def submit(self, job: Job) -> None:
+        if turned_away := self.waiting.add(job):
+            self._end(turned_away, self.waiting.full())
+
+    def cancel(self, job: Job) -> None:
+        """Only between steps."""
+        if not job.done:
+            self._end(job)
+
+    def plan(self) -> Batch | None:
+        self.unsettled = False
+        preemptions = self.counters["preemptions"]
+        grants = self._grants()
+        pieces: list[Piece] = []
+        index = 0
+        while index < len(self.running):  # Making room for a job takes younger ones off the end.
+            job = self.running[index]
+            pieces += self._continue(job, grants)
+            index += index < len(self.running) and self.running[index] is job
+        if preemptions == self.counters["preemptions"]:
+            self._admit(pieces)
+        self._prefetch()
+        if self._cache.stalled:
+            return self._unstall(pieces)
+        return self._batch(pieces)
+
+    def apply(self, batch: Batch, results: list[SpanResult]) -> None:
+        outcomes = list(zip(batch.pieces, batch.step.spans, results, strict=True))
+        for (job, strand, tokens), span, result in outcomes:
+            assert strand.lease is not None
+            job.suspect = False
+            if result.error is None:
+                strand.commit(span.end)
+                self.counters["computed_tokens"] += tokens
+            else:
+                strand.lease.abort_step()
+        for (job, strand, _), span, result in outcomes:
+            if job.done:
+                continue
+            if result.error is not None:
+                self._end(job, RequestFailedError(result.error))
+                continue
+            job.apply(strand, span, result)
+            if job.done:
+                self._end(job)
+            elif job.update is not None:
+                self.changed[job] = None
+
+    def fail(self, batch: Batch, reason: str) -> None:
+        """The whole step failed. Its jobs run one at a time from here, until the one to blame fails alone."""
+        jobs = dict.fromkeys(piece.job for piece in batch.pieces)
+        for piece in batch.pieces:
+            assert piece.strand.lease is not None
+            piece.strand.lease.abort_step()
+        for job in jobs:
+            if len(jobs) == 1:
+                self._end(job, RequestFailedError(reason))
+            else:
+                job.release()
+                job.suspect = True
+
+    def _grants(self) -> dict[Strand, int]:
+        """Divide the token budget: first a token for each strand that lacks just one, then oldest first."""
+        strands = [strand for job in self.running for strand in job.due()]
+        budget, grants = self._limits.max_num_tokens, {}
+        for strand in sorted(strands, key=lambda strand: _expected(strand) > 1):
+            grants[strand] = min(_expected(strand), budget)
+            budget -= grants[strand]
+        return grants
+
+    def _continue(self, job: Job, grants: dict[Strand, int]) -> list[Piece]:
+        pieces: list[Piece] = []
+        in_order = True
+        for strand in job.due():
+            grant = grants.get(strand, 0)
+            if strand.lease is None and not (grant and in_order):
+                in_order = False
+                continue
+            while (count := self._fit(job, strand, grant if in_order else 0, joins=True)) is None:
+                if job.make_do(strand):
+                    break
+                if not self._make_room(job):
+                    return []
+            in_order &= count is not None and self._prepare(strand) and count > 0
+            if count and in_order:
+                pieces.append(Piece(job, strand, count))
+        return pieces
+
+    def _make_room(self, job: Job) -> bool:
+        """Preempt the youngest job. False if that was this one, or if it is alone and has to shrink."""
+        if len(self.running) == 1:
+            self.unsettled = True
+            if not job.shrink():
+                self._end(job, RequestFailedError("the request needs more of the cache than there is"))
+            return False
+        victim = self.running.pop()
+        lease = victim.strands[0].lease
+        if len(victim.strands) == 1 and lease is not None:
+            lease.suspend()
+        else:
+            victim.release()  # Forks share pages and must move together, so they start over together.
+        self.preempted.appendleft(victim)
+        self.counters["preemptions"] += 1
+        return victim is not job
+
+    def _fit(
+        self, job: Job, strand: Strand, count: int, *, joins: bool, hit: Hit | None = None
+    ) -> int | None:
+        """Reserve room for up to `count` more tokens. Returns how many, or None if there is room for none."""
+        if strand.lease is not None:
+            if not count and strand.lease.running:
+                return 0
+            for size in self._sizes(min(count, strand.behind)):
+                end = strand.lease.next_stop(strand.computed + size)
+                if strand.lease.reserve(end, strand.goal, joins=joins):
+                    return end - strand.computed
+            return None
+        best = hit or strand.match(self._cache)
+        alone = self.running in ([], [job])
+        for hit in (best, *(strand.lesser_hits(self._cache, best) if alone else ())):
+            report = (
+                None if job.reported or strand is not job.strands[0] else job.describe(hit, self._replica)
+            )
+            for size in self._sizes(count):
+                if strand.acquire(self._cache, hit, size, joins):
+                    assert strand.lease is not None
+                    job.report = report or job.report
+                    return strand.lease.next_stop(min(strand.goal, hit.tokens + size)) - hit.tokens
+        return None
+
+    def _sizes(self, count: int) -> list[int]:
+        """Only in a window does a shorter chunk take less room."""
+        return [count >> halvings for halvings in range(count.bit_length())] if self._slides else [count]
+
+    def _prepare(self, strand: Strand) -> bool:
+        ready = strand.prepare()
+        if strand.lease is None:
+            self.counters["lost_pages"] += 1
+            self.unsettled = True
+        return ready
+
+    def _admit(self, pieces: list[Piece]) -> None:
+        if not (self.preempted or self.waiting):
+            return
+        budget = self._limits.max_num_tokens - sum(piece.tokens for piece in pieces)
+        seats = self._cache.plan.max_batch_size - sum(job.width for job in self.running)
+        if not budget or seats <= 0:
+            return
+        computing = Computing(self.running, self._limits.reuses)
+        for job in [*self.preempted, *islice(self.waiting, _LOOKAHEAD)]:
+            if not budget or (job.width > seats and self.running):
+                return
+            strand, hit, fresh = job.due()[0], None, not self.preempted
+            if fresh and strand is job.strands[0]:
+                if computing.still_awaited(job):
+                    continue
+                if computing.worth_awaiting(job, hit := strand.match(self._cache)):
+                    continue
+            count = self._fit(job, strand, budget, joins=False, hit=hit)
+            if count is None and self.running:
+                return  # Those behind it wait too, or a large job might never start.
+            if fresh:
+                self.waiting.remove(job, served=True)
+            else:
+                self.preempted.popleft()
+            self.running.append(job)
+            if count is None:
+                self._make_room(job)
+                return
+            if fresh:
+                self._share_report(job)
+            computing.add(job)
+            budget, seats = budget - count, seats - job.width
+            if self._prepare(strand):
+                pieces.append(Piece(job, strand, count))
+
+    def _share_report(self, job: Job) -> None:
+        """Siblings report what the first of them found, and not what they took from it."""
+        if job.family is not None and job.report is not None:
+            job.report = self._family_reports.setdefault(job.family, job.report)
+            if len(self._family_reports) > _REMEMBERED_FAMILIES:
+                del self._family_reports[next(iter(self._family_reports))]
+
+    def _prefetch(self) -> None:
+        if len(self._cache.plan.tiers) == 1:
+            return
+        for job in islice(self.waiting, _PREFETCHED):
+            if job.cold_tiers is None:
+                strand = job.strands[0]
+                job.cold_tiers = strand.match(self._cache).tiers()
+                if any(job.cold_tiers):
+                    self._cache.prefetch(strand.chain.keys)
+
+    def _unstall(self, pieces: list[Piece]) -> Batch | None:
+        """There is no room below for what suspended jobs hold. The youngest that holds any must recompute."""
+        holders = [job for job in (*self.running, *self.preempted) if any(s.lease for s in job.strands)]
+        holders[-1].release()
+        self.counters["recomputes"] += 1
+        self.unsettled = True
+        return self._batch([piece for piece in pieces if piece.job is not holders[-1]])
+
+    def _batch(self, pieces: list[Piece]) -> Batch | None:
+        if suspect := next((piece.job for piece in pieces if piece.job.suspect), None):
+            pieces = [piece for piece in pieces if piece.job is suspect]
+        if not pieces:
+            return None
+        spans = [job.span(strand, tokens) for job, strand, tokens in pieces]
+        copies = [copy for piece in pieces if piece.strand.lease for copy in piece.strand.lease.begin_step()]
+        return Batch(pieces, Step(spans, copies))
+
+    def _end(self, job: Job, error: Exception | None = None) -> None:
+        job.done, job.error = True, error
+        job.release()
+        self.changed[job] = None
+        if job in self.running:
+            self.running.remove(job)
+        elif job in self.preempted:
+            self.preempted.remove(job)
+        elif job in self.waiting:
+            self.waiting.remove(job)
+
+
+def _expected(strand: Strand) -> int:
+    """The tokens that a strand lacks, counting a fork as made."""
+    return max(1, strand.goal - strand.origin[1]) if strand.origin else strand.behind

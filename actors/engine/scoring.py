@@ -1,0 +1,154 @@
+"""Requests that score many items behind one query. The query goes through the cache, and no item does."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from actors.engine.job import Job
+from actors.engine.strand import Strand
+from actors.requests import ScoreRequest
+from actors.step import Labels, Packing, Span, SpanResult
+from kvcache import Chain, MemoryPlan, StateGroup, WindowGroup
+
+_LONGEST_PACKED_ITEM = 65535  # FlashInfer counts positions within an item in 16 bits.
+_FORKS_AT_ONCE = 16
+
+
+class _Scoring(Job):
+    """With `item_first` nothing is shared: the prefix is empty, and each item is followed by the query."""
+
+    def __init__(self, request: ScoreRequest, root: bytes, tokens_per_block: int) -> None:
+        self._request = request
+        self._prefix = [] if request.item_first else request.query
+        self._suffix = request.query if request.item_first else []
+        chain = Chain(root, tokens_per_block, self._prefix)
+        self._base = Strand(chain, list(self._prefix), len(self._prefix), request.cache)
+        super().__init__(request.cache, [self._base])
+        self._scores: dict[int, list[float]] = {}
+        self._empty = [index for index in range(len(request.items)) if not self._size(index)]
+        # The next to be scored is last.
+        self._todo = [index for index in reversed(range(len(request.items))) if self._size(index)]
+
+    def _size(self, index: int) -> int:
+        return len(self._request.items[index]) + len(self._suffix)
+
+    def _item(self, index: int) -> list[int]:
+        return self._request.items[index] + self._suffix
+
+    def _labels(self, rows: Sequence[int]) -> Labels | None:
+        return Labels(rows, self._request.labels, self._request.apply_softmax) if rows else None
+
+    def _record(self, indexes: Sequence[int], scores: list[float]) -> None:
+        self._scores.update(dict.fromkeys(indexes, scores))
+        if len(self._scores) == len(self._request.items):
+            update = self.outbox()
+            update.scores = [list(self._scores[index]) for index in range(len(self._scores))]
+            update.finish, self.done = "stop", True
+
+
+class PackedScoring(_Scoring):
+    """Packs the items in rounds. Each round writes over the last, so any number fit in the same pages."""
+
+    def __init__(self, request: ScoreRequest, root: bytes, tokens_per_block: int, round_tokens: int) -> None:
+        super().__init__(request, root, tokens_per_block)
+        self._round_tokens = round_tokens
+        self._positions: list[int] = []
+        self._readings: dict[int, list[int]] = {}  # The items to read at each offset, in rising order.
+        self._next_round()
+
+    def span(self, strand: Strand, count: int) -> Span:
+        start, end, prefix = strand.computed, strand.computed + count, len(self._prefix)
+        rows = [offset - start for offset in self._readings if start <= offset < end]
+        packing = Packing(prefix, self._positions[: end - prefix]) if end > prefix else None
+        return strand.span(count, labels=self._labels(rows), packing=packing)
+
+    def apply(self, strand: Strand, span: Span, result: SpanResult) -> None:
+        for row, scores in zip(span.labels.rows if span.labels else (), result.scores, strict=True):
+            self._record(self._readings.pop(span.start + row), scores)
+        if not (strand.behind or self.done):
+            strand.computed = len(self._prefix)
+            self._next_round()
+
+    def _next_round(self) -> None:
+        base, prefix = self._base, len(self._prefix)
+        del base.tokens[prefix:]
+        self._positions = []
+        if self._empty:
+            self._readings[prefix - 1], self._empty = self._empty, []
+        while self._todo and (
+            not self._positions or len(self._positions) + self._size(self._todo[-1]) <= self._round_tokens
+        ):
+            index = self._todo.pop()
+            base.tokens += self._item(index)
+            self._positions += range(1, self._size(index) + 1)
+            self._readings[len(base.tokens) - 1] = [index]
+        base.goal = len(base.tokens)
+
+
+class ForkedScoring(_Scoring):
+    """Runs each item on a fork of the query, for layers that cannot tell packed items apart."""
+
+    def __init__(self, request: ScoreRequest, root: bytes, tokens_per_block: int) -> None:
+        super().__init__(request, root, tokens_per_block)
+        self._forks: dict[Strand, int] = {}
+        self._most_forks = _FORKS_AT_ONCE
+        self._keeps_query = bool(self._prefix)
+        self._fill()
+
+    def due(self) -> list[Strand]:
+        base = self._base
+        return [base] if base.behind and (self._keeps_query or self._empty) else list(self._forks)
+
+    def span(self, strand: Strand, count: int) -> Span:
+        read = count == strand.behind and (strand is not self._base or self._empty)
+        return strand.span(count, labels=self._labels([count - 1] if read else []))
+
+    def apply(self, strand: Strand, span: Span, result: SpanResult) -> None:
+        if strand.behind:
+            return
+        if strand is not self._base:
+            self._record([self._forks.pop(strand)], result.scores[0])
+            strand.release()
+        elif self._empty:
+            self._record(self._empty, result.scores[0])
+            self._empty = []
+        if strand is self._base and not self._keeps_query:
+            strand.release()
+        self._fill()
+
+    def make_do(self, strand: Strand) -> bool:
+        return strand in self._forks and strand is not next(iter(self._forks))
+
+    def shrink(self) -> bool:
+        if self._most_forks == 1 and not self._keeps_query:
+            return False
+        self._keeps_query &= self._most_forks > 1
+        self._most_forks = 1
+        self.release()
+        self._todo += reversed(self._forks.values())
+        self._forks.clear()
+        self._fill()
+        return True
+
+    def release(self) -> None:
+        super().release()
+        for fork in self._forks:
+            fork.origin = (self._base, len(self._prefix))
+
+    def _fill(self) -> None:
+        while self._todo and len(self._forks) < self._most_forks:
+            index = self._todo.pop()
+            self._forks[self._base.branch(self._item(index), replace(self.policy, store=False))] = index
+        for fork in self._forks:
+            fork.order = self._base.order
+        self.strands = [self._base, *self._forks]
+
+
+def scoring_job(request: ScoreRequest, root: bytes, plan: MemoryPlan, max_num_tokens: int) -> Job:
+    windows = [group.window_tokens for group in plan.groups if isinstance(group, WindowGroup)]
+    most = min([plan.max_seq_len, *windows])
+    longest = len(request.query) + max(map(len, request.items))
+    prefix = 0 if request.item_first else len(request.query)
+    recurrent = any(isinstance(group, StateGroup) for group in plan.groups)
+    if recurrent or longest > most or longest - prefix > _LONGEST_PACKED_ITEM:
+        return ForkedScoring(request, root, plan.tokens_per_block)
+    return PackedScoring(request, root, plan.tokens_per_block, min(max_num_tokens, most - prefix))

@@ -1,0 +1,51 @@
+"""Seeing to it that a prefix which several jobs want at once is computed once."""
+
+from collections.abc import Iterable
+
+from actors.engine.job import Job
+from kvcache import Hit
+from kvcache.keys import Key
+
+
+class Computing:
+    """What the running jobs are about to compute, as of one step."""
+
+    def __init__(self, jobs: Iterable[Job], reuses: bool) -> None:
+        self._reuses = reuses
+        self._keys: set[Key] = set()
+        self._families: dict[str, Job] = {}
+        for job in jobs:
+            self.add(job)
+
+    def add(self, job: Job) -> None:
+        strand = job.strands[0]
+        if strand.lease is None:
+            return
+        if job.family is not None:
+            self._families.setdefault(job.family, job)
+        if self._reuses and strand.policy.store and strand.computed < strand.prompt_tokens:
+            size = strand.chain.tokens_per_block
+            # One block back, because the snapshot of a recurrent state is published a step late.
+            self._keys.update(
+                strand.chain.keys[max(0, strand.computed // size - 1) : strand.prompt_tokens // size]
+            )
+
+    def still_awaited(self, job: Job) -> bool:
+        """Whether to wait without even looking at the cache. Points a sibling at the strand to fork."""
+        strand = job.strands[0]
+        if job.family is not None and (leader := self._families.get(job.family)) and strand.max_hit is None:
+            strand.origin = (leader.strands[0], strand.prompt_tokens - 1)
+            return leader.strands[0].computed < strand.prompt_tokens - 1
+        return job.awaits in self._keys
+
+    def worth_awaiting(self, job: Job, hit: Hit) -> bool:
+        """Whether a running job will soon publish something that would lengthen this hit."""
+        chain, job.awaits = hit.chain, None
+        if job.strands[0].max_hit is not None:
+            return False
+        size, matched = chain.tokens_per_block, max(hit.tokens, hit.branch_tokens)
+        blocks = [matched // size] + ([matched // size - 1] if hit.tokens < matched else [])
+        for block in blocks:
+            if block < (len(chain) - 1) // size and chain.keys[block] in self._keys:
+                job.awaits = chain.keys[block]
+        return job.awaits is not None

@@ -1,0 +1,121 @@
+"""One token sequence on its way through the model."""
+
+from collections.abc import Iterator, Sequence
+
+from actors.requests import CachePolicy
+from actors.step import Draw, Labels, Packing, Span, Targets
+from kvcache import Chain, Hit, KvCacheManager, Lease, PageLostError
+
+
+class Strand:
+    """It is always some tokens behind its goal. It can lose its lease at any time and take another."""
+
+    __slots__ = (
+        "chain",
+        "computed",
+        "goal",
+        "lease",
+        "max_hit",
+        "order",
+        "origin",
+        "policy",
+        "prompt_tokens",
+        "tokens",
+    )
+
+    def __init__(self, chain: Chain, tokens: list[int], prompt_tokens: int, policy: CachePolicy) -> None:
+        self.chain = chain
+        self.tokens = tokens  # The chain's, and after them any that are computed but never published.
+        self.prompt_tokens = prompt_tokens
+        self.policy = policy
+        self.goal = len(tokens)
+        self.computed = 0
+        self.lease: Lease | None = None
+        self.max_hit: int | None = None
+        self.origin: tuple[Strand, int] | None = None  # A strand with the same first tokens, and how many.
+        self.order: int | None = None  # Kept between leases, so that starting over is no new claim.
+
+    @property
+    def behind(self) -> int:
+        return self.goal - self.computed
+
+    def append(self, token: int) -> None:
+        self.chain.extend((token,))
+        self.tokens.append(token)
+        self.goal += 1
+
+    def branch(self, tokens: Sequence[int], policy: CachePolicy) -> "Strand":
+        """A strand that goes on from all of this one's tokens with others."""
+        chain = self.chain.copy()
+        chain.extend(tokens)
+        child = Strand(chain, [*self.tokens, *tokens], self.prompt_tokens, policy)
+        child.origin, child.order = (self, len(self.tokens)), self.order
+        return child
+
+    def match(self, cache: KvCacheManager) -> Hit:
+        limit = self._limit()
+        if self.origin is None:
+            return cache.match(self.chain, limit)
+        parent, common = self.origin
+        tokens = min(common, limit)
+        fork = (
+            parent.lease.fork(self.chain, tokens)
+            if parent.lease and parent.lease.computed >= tokens
+            else None
+        )
+        return fork or cache.match(self.chain, limit)
+
+    def lesser_hits(self, cache: KvCacheManager, hit: Hit) -> Iterator[Hit]:
+        """Hits that take less room, since a page that is only copied needs a slot too."""
+        yield cache.match(self.chain, hit.tokens - hit.tokens % self.chain.tokens_per_block)
+        yield cache.match(self.chain, 0)
+
+    def acquire(self, cache: KvCacheManager, hit: Hit, count: int, joins: bool) -> bool:
+        self.lease = cache.acquire(
+            hit,
+            min(self.goal, hit.tokens + count),
+            later_tokens=self.goal,
+            retention=self.policy.retention,
+            prompt_tokens=self.prompt_tokens,
+            store=self.policy.store,
+            tenant=self.policy.tenant,
+            order=self.order,
+            joins=joins,
+        )
+        if self.lease is not None:
+            self.computed, self.order, self.origin = hit.tokens, self.lease.order, None
+        return self.lease is not None
+
+    def prepare(self) -> bool:
+        assert self.lease is not None
+        try:
+            return self.lease.prepare()
+        except PageLostError:
+            self.release()
+            return False
+
+    def span(
+        self,
+        count: int,
+        draw: Draw | None = None,
+        targets: Targets | None = None,
+        labels: Labels | None = None,
+        packing: Packing | None = None,
+    ) -> Span:
+        assert self.lease is not None
+        tokens = self.tokens[self.computed : self.computed + count]
+        return Span(tokens, self.computed, self.lease.page_tables, draw, targets, labels, packing)
+
+    def commit(self, end: int) -> None:
+        assert self.lease is not None
+        self.computed = end
+        self.lease.commit(min(end, len(self.chain)))
+
+    def release(self) -> None:
+        if self.lease is not None:
+            self.lease.release()
+        self.lease, self.computed = None, 0
+
+    def _limit(self) -> int:
+        # The last token is always computed, for its logits.
+        return max(0, len(self.chain) - 1) if self.max_hit is None else min(self.max_hit, len(self.chain) - 1)
