@@ -34,6 +34,7 @@ _FRUGAL = {
     "RAY_raylet_report_resources_period_milliseconds": "1000",
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",
+    "RAY_worker_niceness": "0",  # At the default of 15, any other program starves the model.
     "RAY_DEDUP_LOGS": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Under `uv run`, Ray would build an environment for each worker.
 }
