@@ -2,10 +2,16 @@
 
 import heapq
 from collections.abc import Callable
+from math import inf
 
+from kvcache.adaptive import Cohort
 from kvcache.page import Page
 
 _SLACK = 256
+_NO_CEILING = (inf, inf)
+_UNSORTED = -1  # The lane of pages that have no cohort to go by.
+
+Appraisal = Callable[[Cohort], float]
 
 
 class EvictionQueue:
@@ -26,11 +32,58 @@ class EvictionQueue:
             self._heap = sorted({entry for entry in self._heap if self._current(entry)})
             self._sweep_at = 2 * len(self._heap) + _SLACK
 
-    def peek(self) -> Page | None:
+    def peek(self, ceiling: tuple[float, float] = _NO_CEILING) -> Page | None:
+        """The next page to leave, of those whose rank and stamp are below `ceiling`."""
         while self._heap and not self._current(self._heap[0]):
             heapq.heappop(self._heap)
-        return self._heap[0][2] if self._heap else None
+        return self._heap[0][2] if self._heap and self._heap[0][:2] < ceiling else None
 
     def _current(self, entry: tuple[int, int, Page]) -> bool:
         rank, stamp, page = entry
         return page.stamp == stamp and page.rank == rank and self._evictable(page)
+
+
+class AdaptiveQueue:
+    """The lowest rank first, and within a rank the fewest expected hits per second of residence.
+
+    Each kind of page waits in a lane of its own, oldest first, and only the lanes' heads are compared.
+    Equal values, as there are before anything has been learnt, leave in the order of `EvictionQueue`.
+    """
+
+    def __init__(self, evictable: Callable[[Page], bool], appraise: Appraisal) -> None:
+        self._evictable = evictable
+        self._appraise = appraise
+        self._lanes: dict[int, EvictionQueue] = {}
+        # The lane and the cohort last chosen, with its rank. Its other pages follow without a comparison.
+        self._leaving: tuple[int, Cohort, int] | None = None
+
+    def push(self, page: Page) -> None:
+        kind = _UNSORTED if page.cohort is None or page.refs or page.stamp < 0 else page.cohort.kind
+        if (lane := self._lanes.get(kind)) is None:
+            lane = self._lanes[kind] = EvictionQueue(self._evictable)
+        lane.push(page)
+        if self._leaving and (page.cohort, page.rank) != self._leaving[1:]:
+            self._leaving = None
+
+    def peek(self, ceiling: tuple[float, float] = _NO_CEILING) -> Page | None:
+        """The next page to leave, of those whose rank and stamp are below `ceiling`."""
+        if self._leaving:
+            page = self._lanes[self._leaving[0]].peek(ceiling)
+            if page and (page.cohort, page.rank) == self._leaving[1:]:
+                return page
+        self._leaving = None
+        heads = {kind: page for kind, lane in self._lanes.items() if (page := lane.peek(ceiling))}
+        unsorted = heads.pop(_UNSORTED, None)
+        if not heads:
+            return unsorted
+        kind = min(heads, key=lambda kind: self._order(heads[kind]))
+        page = heads[kind]
+        if unsorted and (unsorted.rank, unsorted.stamp) < (page.rank, page.stamp):
+            return unsorted
+        assert page.cohort is not None
+        self._leaving = (kind, page.cohort, page.rank)
+        return page
+
+    def _order(self, page: Page) -> tuple[int, float, int]:
+        assert page.cohort is not None
+        return page.rank, self._appraise(page.cohort), page.stamp

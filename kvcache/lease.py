@@ -38,6 +38,7 @@ class Lease:
         self._lessor = lessor
         self._terms = terms
         self._tables = tables
+        self._began = (terms.ledger.now, tokens)
         self._ready = False
         self._broken = False
         self._in_step = False
@@ -168,7 +169,23 @@ class Lease:
         if self._released and was_in_step:
             self._close()
 
+    def _learn(self) -> None:
+        """Tell adaptive eviction how the blocks were used, and mark each page with its cohort."""
+        ledger, chain = self._terms.ledger, self._terms.chain
+        if ledger.reuse is None:
+            return
+        began_at, hit_tokens = self._began
+        stored = self.computed if any(table.publishes for table in self._tables) else hit_tokens
+        size = chain.tokens_per_block
+        cohorts = ledger.reuse.release(chain.keys[: stored // size], hit_tokens // size, began_at, ledger.now)
+        for cohort in cohorts:
+            end = None if cohort is cohorts[-1] else cohort.end  # The last takes the unfinished block too.
+            for table in self._tables:
+                for page in filter(None, table.pages[cohort.start : end]):
+                    page.cohort = cohort
+
     def _close(self) -> None:
+        self._learn()
         terms = self._terms
         stored = terms.prompt_tokens <= self.computed and any(table.publishes for table in self._tables)
         if stored and terms.prompt_tokens % terms.chain.tokens_per_block:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from itertools import count
 
+from kvcache.adaptive import Cohort, ReuseModel
 from kvcache.events import EventLog
 from kvcache.keys import Key
 from kvcache.page import NO_SLOT, Busy, Page
@@ -40,7 +41,7 @@ class Ghosts:
 class Ledger:
     """A page's place, key and dependencies change only between `lift` and `settle`."""
 
-    def __init__(self, plan: MemoryPlan, events: EventLog, storage: Storage | None) -> None:
+    def __init__(self, plan: MemoryPlan, events: EventLog, storage: Storage | None, adaptive: bool) -> None:
         self.events = events
         self.storage = storage
         self.now = 0.0
@@ -48,15 +49,19 @@ class Ledger:
         self.tiers = plan.tiers
         self.pools: dict[Tier, list[Pool]] = {tier: [] for tier in self.tiers}
         self._pools_of: list[dict[Tier, Pool]] = [{} for _ in plan.groups]
+        appraise = self._appraise if adaptive else None
         for each in plan.pools:
             for tier in self.tiers:
-                pool = Pool(tier, each.slots[tier], {group: self.trees[group] for group in each.groups})
+                pool = Pool(
+                    tier, each.slots[tier], {group: self.trees[group] for group in each.groups}, appraise
+                )
                 self.pools[tier].append(pool)
                 for group in each.groups:
                     self._pools_of[group][tier] = pool
         self.device = [pools[Tier.DEVICE] for pools in self._pools_of]  # By group.
         slots = sum(pool.total for pools in self.pools.values() for pool in pools)
         self.ghosts = Ghosts(min(_MOST_GHOSTS, max(4096, 2 * slots)))
+        self.reuse = ReuseModel(slots, plan.tokens_per_block) if adaptive else None
         self.stamps = count(1)
         self.early_stamps = count(-(1 << 60))  # For pages that should leave before all others of their rank.
 
@@ -185,6 +190,10 @@ class Ledger:
         assert self.storage is not None
         self.storage.delete(header_of(page))
         self.pool(page.group, Tier.DISK).give(disk_slot)
+
+    def _appraise(self, cohort: Cohort) -> float:
+        assert self.reuse is not None
+        return self.reuse.value(cohort, self.now)
 
     def _free(self, page: Page) -> None:
         if page.slot != NO_SLOT:

@@ -53,7 +53,9 @@ class KvCacheManager:
         self.plan = plan
         self._reuses = config.enable_block_reuse
         self._headroom_blocks = headroom_tokens // plan.tokens_per_block
-        self._ledger = ledger = Ledger(plan, EventLog(epoch, config.event_buffer_size), storage)
+        self._ledger = ledger = Ledger(
+            plan, EventLog(epoch, config.event_buffer_size), storage, config.eviction == "adaptive"
+        )
         self._claims = Claims(ledger, Notes(config.event_buffer_size) if clustered else None)
         self._carrier = Carrier(ledger, config.copy_timeout_s)
         self._offloader = Offloader(
@@ -214,7 +216,7 @@ class KvCacheManager:
         notes, log = self._claims.notes, self._ledger.events
         pages = [page for tree in self._ledger.trees for page in tree.pages.values() if not page.partial]
         if notes:
-            notes.held.update(page for page in pages if page.refs and not page.plain)
+            notes.held = {page for page in pages if page.refs and not page.plain}
         return Snapshot(log.epoch, log.seq, list(map(self._record, pages)), notes.take() if notes else [])
 
     def share_retention(self, verdicts: Iterable[SharedRetention]) -> None:

@@ -101,9 +101,7 @@ class Offloader:
     def _choose(self, pool: Pool, slots: int, ceiling: Ceiling) -> list[Page]:
         victims: list[Page] = []
         # Wait for a page that is being read rather than take a dearer one in its place.
-        while len(victims) < slots and (page := pool.queue.peek()) and not page.busy:
-            if (page.rank, page.stamp) >= ceiling:
-                break
+        while len(victims) < slots and (page := pool.queue.peek(ceiling)) and not page.busy:
             page.busy = Busy.MOVING
             self._ledger.lift(page)
             victims.append(page)
@@ -143,8 +141,8 @@ class Offloader:
                 return
 
     def _displace_file(self, disk: Pool, ceiling: Ceiling) -> bool:
-        page = None if disk.free else disk.queue.peek()
-        if page and not page.busy and (page.rank, page.stamp) < ceiling:
+        page = None if disk.free else disk.queue.peek(ceiling)
+        if page and not page.busy:
             if page.tier is Tier.DISK:
                 self._carrier.counters["drops"] += 1
                 self._ledger.forget(page)

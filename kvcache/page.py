@@ -2,6 +2,7 @@
 
 from enum import Enum
 
+from kvcache.adaptive import Cohort
 from kvcache.keys import Key, Owner
 from kvcache.retention import DEFAULT_PRIORITY, MAX_PRIORITY, Retention
 from kvcache.tiers import Tier
@@ -26,6 +27,7 @@ class Page:
     __slots__ = (
         "busy",
         "claim_order",
+        "cohort",
         "deadline",
         "disk_slot",
         "duration_s",
@@ -71,6 +73,7 @@ class Page:
         self.locks = 0  # Running leases that need it on the device.
         self.parked = False  # Its pools count it as idle.
         self.stamp = 0  # When it was last released, on a counter that never repeats.
+        self.cohort: Cohort | None = None  # What it was last released with, under adaptive eviction.
 
         self.priority = priority
         self.effective = priority  # The highest among itself and the descendants that need it.

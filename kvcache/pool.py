@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from kvcache.eviction import EvictionQueue
+from kvcache.eviction import AdaptiveQueue, Appraisal, EvictionQueue
 from kvcache.keys import Key
 from kvcache.page import NO_SLOT, Page
 from kvcache.tiers import Tier
@@ -15,7 +15,9 @@ class Pool:
     Counting idle dependents alone means that a pool with any idle page has a leaf.
     """
 
-    def __init__(self, tier: Tier, total: int, trees: Mapping[int, PageTree]) -> None:
+    def __init__(
+        self, tier: Tier, total: int, trees: Mapping[int, PageTree], appraise: Appraisal | None
+    ) -> None:
         self.tier = tier
         self.total = total
         self.free = total
@@ -23,7 +25,7 @@ class Pool:
         self.in_use = 0  # On the device: the pages that running leases need, here already or not.
         self.leaving = 0  # Slots that come free if the copies in flight succeed.
         self.copying = 0  # Copies in flight from or to this pool.
-        self.queue = EvictionQueue(self.evictable)
+        self.queue = AdaptiveQueue(self.evictable, appraise) if appraise else EvictionQueue(self.evictable)
         self._trees = trees
         self._dependents: dict[int, dict[Key, int]] = {group: {} for group in trees}
         self._returned: list[int] = []
