@@ -97,7 +97,21 @@ class ScoreRequest:
     cache: CachePolicy = field(default_factory=CachePolicy)
 
 
-Request = GenerateRequest | ScoreRequest
+@dataclass(frozen=True, slots=True)
+class BeamRequest:
+    """A beam's score is the sum of its logprobs, divided by its length to the power `length_penalty`."""
+
+    prompt: list[int]
+    max_tokens: int
+    width: int
+    length_penalty: float = 1.0
+    cache: CachePolicy = field(default_factory=CachePolicy)
+    stop_tokens: frozenset[int] = frozenset()
+    min_tokens: int = 0
+    logprobs: int | None = None
+
+
+Request = GenerateRequest | ScoreRequest | BeamRequest
 
 
 class TokenLogprob(NamedTuple):
@@ -106,6 +120,13 @@ class TokenLogprob(NamedTuple):
     token: int
     logprob: float
     top: tuple[tuple[int, float], ...] = ()  # Likeliest first.
+
+
+class Beam(NamedTuple):
+    tokens: list[int]  # A stop token is included, as the last.
+    logprobs: list[TokenLogprob]  # One for each token, if asked for.
+    score: float
+    finish: FinishReason
 
 
 @dataclass(frozen=True, slots=True)
@@ -128,6 +149,7 @@ class Update:
     # On the first update, if asked for: one for each prompt token but the first.
     prompt_logprobs: list[TokenLogprob] = field(default_factory=list)
     scores: list[list[float]] = field(default_factory=list)  # On a scoring request's only update.
+    beams: list[Beam] = field(default_factory=list)  # On a beam search's only update, best first.
     report: CacheReport | None = None  # On the first update.
     finish: FinishReason | None = None  # On the last.
 

@@ -122,7 +122,7 @@ class Errands:
         failed = yield from self._copy(moves)
         for index, page in enumerate(pages):
             page.busy = None
-            if index in failed:
+            if index in failed and page.tier is Tier.DISK:
                 self._ledger.lose(page)
             self._ledger.settle(page)
         if failed:

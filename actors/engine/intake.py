@@ -2,11 +2,14 @@
 
 from collections.abc import Sequence
 
+from actors.engine.beams import BeamSearch, beams_fit
 from actors.engine.generation import Generation
 from actors.engine.job import Job
 from actors.engine.scoring import scoring_job
-from actors.requests import GenerateRequest, InvalidRequestError, Request, ScoreRequest
+from actors.requests import BeamRequest, GenerateRequest, InvalidRequestError, Request, ScoreRequest
 from kvcache import MemoryPlan, namespace_key
+
+_MOST_LENGTH_PENALTY = 10  # A length to a much higher power overflows.
 
 
 class Intake:
@@ -25,19 +28,29 @@ class Intake:
         if isinstance(request, ScoreRequest):
             self._check_scoring(request)
             return scoring_job(request, root, self._plan, self._max_num_tokens)
-        self._check_generation(request)
-        return Generation(request, root, self._plan.tokens_per_block)
-
-    def _check_generation(self, request: GenerateRequest) -> None:
         if not request.prompt:
             raise InvalidRequestError("prompt", "must have at least one token")
-        self._check_tokens("prompt", [*request.prompt, *request.generated])
-        self._check_tokens("logit_bias", list(request.sampling.logit_bias))
+        self._check_tokens("prompt", request.prompt)
         self._check_tokens("stop_token_ids", list(request.stop_tokens))
         self._check_length("prompt", len(request.prompt))
-        self._check_length(
-            "max_tokens", len(request.prompt) + max(request.max_tokens, len(request.generated))
-        )
+        self._check_length("max_tokens", len(request.prompt) + request.max_tokens)
+        if isinstance(request, BeamRequest):
+            self._check_beams(request)
+            return BeamSearch(request, root, self._plan.tokens_per_block, self._vocab_size)
+        self._check_tokens("prompt", request.generated)
+        self._check_length("prompt", len(request.prompt) + len(request.generated))
+        self._check_tokens("logit_bias", list(request.sampling.logit_bias))
+        return Generation(request, root, self._plan.tokens_per_block)
+
+    def _check_beams(self, request: BeamRequest) -> None:
+        if request.max_tokens < 1:
+            raise InvalidRequestError("max_tokens", "must be at least 1 for a beam search")
+        if not abs(request.length_penalty) <= _MOST_LENGTH_PENALTY:
+            raise InvalidRequestError("length_penalty", f"must be within {_MOST_LENGTH_PENALTY} of 0")
+        if not 1 <= request.width <= (most := self._plan.max_batch_size):
+            raise InvalidRequestError("n", f"a beam search may be from 1 to max_batch_size ({most}) wide")
+        if not beams_fit(request, self._plan):
+            raise InvalidRequestError("n", "the cache cannot hold so many beams; lower n or max_tokens")
 
     def _check_scoring(self, request: ScoreRequest) -> None:
         if not request.items:

@@ -11,7 +11,7 @@ from actors.engine.strand import Strand
 from actors.engine.waiting import WaitingRoom
 from actors.requests import CacheReport, RequestFailedError
 from actors.step import SpanResult, Step
-from kvcache import Hit, KvCacheManager, WindowGroup
+from kvcache import Hit, KvCacheManager, StateGroup, WindowGroup
 
 _LOOKAHEAD = 256  # How far down the waiting room a step looks for a job that can start.
 _PREFETCHED = 4  # How many waiting jobs have their pages raised ahead of their turn.
@@ -53,6 +53,7 @@ class Scheduler:
         self._limits = limits
         self._replica = replica
         self._slides = any(isinstance(group, WindowGroup) for group in cache.plan.groups)
+        self._recurrent = any(isinstance(group, StateGroup) for group in cache.plan.groups)
         self._family_reports: dict[str, CacheReport] = {}
 
     def submit(self, job: Job) -> None:
@@ -72,7 +73,7 @@ class Scheduler:
         index = 0
         while index < len(self.running):  # Making room for a job takes younger ones off the end.
             job = self.running[index]
-            pieces += self._continue(job, grants)
+            pieces += self._continue(job, grants[job])
             index += index < len(self.running) and self.running[index] is job
         if preemptions == self.counters["preemptions"]:
             self._admit(pieces)
@@ -116,31 +117,31 @@ class Scheduler:
                 job.release()
                 job.suspect = True
 
-    def _grants(self) -> dict[Strand, int]:
-        """Divide the token budget: first a token for each strand that lacks just one, then oldest first."""
-        strands = [strand for job in self.running for strand in job.due()]
+    def _grants(self) -> dict[Job, int]:
+        """Divide the token budget: first among the jobs that are decoding, then oldest first."""
+        wants = {job: [_expected(strand) for strand in job.due()] for job in self.running}
         budget, grants = self._limits.max_num_tokens, {}
-        for strand in sorted(strands, key=lambda strand: _expected(strand) > 1):
-            grants[strand] = min(_expected(strand), budget)
-            budget -= grants[strand]
+        for job in sorted(wants, key=lambda job: max(wants[job]) > 1):
+            grants[job] = min(sum(wants[job]), budget)
+            budget -= grants[job]
         return grants
 
-    def _continue(self, job: Job, grants: dict[Strand, int]) -> list[Piece]:
+    def _continue(self, job: Job, grant: int) -> list[Piece]:
         pieces: list[Piece] = []
-        in_order = True
         for strand in job.due():
-            grant = grants.get(strand, 0)
-            if strand.lease is None and not (grant and in_order):
-                in_order = False
+            if strand.lease is None and not grant:
                 continue
-            while (count := self._fit(job, strand, grant if in_order else 0, joins=True)) is None:
+            while (count := self._fit(job, strand, grant, joins=True)) is None:
                 if job.make_do(strand):
                     break
                 if not self._make_room(job):
                     return []
-            in_order &= count is not None and self._prepare(strand) and count > 0
-            if count and in_order:
+            # Prepare it even with no tokens to spend, or the cache would go on thinking that it waits.
+            if count is not None and self._prepare(strand) and count:
                 pieces.append(Piece(job, strand, count))
+                grant -= count
+            else:
+                grant = 0  # The strands behind it must not overtake it.
         return pieces
 
     def _make_room(self, job: Job) -> bool:
@@ -152,7 +153,7 @@ class Scheduler:
             return False
         victim = self.running.pop()
         lease = victim.strands[0].lease
-        if len(victim.strands) == 1 and lease is not None:
+        if len(victim.strands) == 1 and lease is not None and lease.running:
             lease.suspend()
         else:
             victim.release()  # Forks share pages and must move together, so they start over together.
@@ -203,7 +204,7 @@ class Scheduler:
         seats = self._cache.plan.max_batch_size - sum(job.width for job in self.running)
         if not budget or seats <= 0:
             return
-        computing = Computing(self.running, self._limits.reuses)
+        computing = Computing(self.running, self._limits.reuses, self._recurrent)
         for job in [*self.preempted, *islice(self.waiting, _LOOKAHEAD)]:
             if not budget or (job.width > seats and self.running):
                 return

@@ -10,7 +10,8 @@ from kvcache.keys import Key
 class Computing:
     """What the running jobs are about to compute, as of one step."""
 
-    def __init__(self, jobs: Iterable[Job], reuses: bool) -> None:
+    def __init__(self, jobs: Iterable[Job], reuses: bool, recurrent: bool) -> None:
+        self._recurrent = recurrent
         self._reuses = reuses
         self._keys: set[Key] = set()
         self._families: dict[str, Job] = {}
@@ -34,6 +35,8 @@ class Computing:
         """Whether to wait without even looking at the cache. Points a sibling at the strand to fork."""
         strand = job.strands[0]
         if job.family is not None and (leader := self._families.get(job.family)) and strand.max_hit is None:
+            if self._recurrent:  # The leader's state moves on at its own pace, so wait for its snapshot.
+                return leader.strands[0].computed < strand.prompt_tokens
             strand.origin = (leader.strands[0], strand.prompt_tokens - 1)
             return leader.strands[0].computed < strand.prompt_tokens - 1
         return job.awaits in self._keys

@@ -1,0 +1,126 @@
+"""Beam search on forks of one lease, with the scores and stopping rule of transformers' `generate`."""
+
+from typing import NamedTuple
+
+from actors.engine.job import Job
+from actors.engine.strand import Strand
+from actors.requests import Beam, BeamRequest, FinishReason, Sampling, TokenLogprob
+from actors.step import Draw, Span, SpanResult
+from kvcache import Chain, LayerGroup, MemoryPlan, Tier
+from kvcache.groups import blocks_for
+
+_GREEDY = Sampling(temperature=0)
+
+
+class _Path(NamedTuple):
+    logprob: float = 0.0
+    steps: tuple[TokenLogprob, ...] = ()
+
+
+def beams_fit(request: BeamRequest, plan: MemoryPlan) -> bool:
+    """Whether the device could hold the search if every beam went its own way after the prompt."""
+    size, tokens = plan.tokens_per_block, len(request.prompt) + request.max_tokens
+
+    def slots(group: LayerGroup) -> int:
+        shared = len(request.prompt) // size if group.reach_blocks(size) is None else 0
+        own = blocks_for(tokens, size) - shared if shared else group.sequence_slots(tokens, size)
+        return shared + request.width * own + request.width - 1  # A fork also locks the page that it copies.
+
+    return all(
+        sum(slots(plan.groups[g]) for g in pool.groups) <= pool.slots[Tier.DEVICE] for pool in plan.pools
+    )
+
+
+class BeamSearch(Job):
+    """When it is preempted it starts over from the prompt, since only forks keep the beams' pages shared."""
+
+    def __init__(self, request: BeamRequest, root: bytes, tokens_per_block: int, vocab_size: int) -> None:
+        super().__init__(request.cache, [])
+        self.width = request.width
+        self._request = request
+        self._chain = Chain(root, tokens_per_block, request.prompt)
+        # Enough that `width` candidates remain when every stop token is among them.
+        self._candidates = min(
+            vocab_size, max(request.width + len(request.stop_tokens), request.logprobs or 0)
+        )
+        self._begin(None)
+
+    def due(self) -> list[Strand]:
+        return [strand for strand in self.strands if strand.behind]
+
+    def span(self, strand: Strand, count: int) -> Span:
+        draw = Draw(_GREEDY, strand.tokens, strand.prompt_tokens, logprobs=self._candidates)
+        return strand.span(count, draw if count == strand.behind else None)
+
+    def apply(self, strand: Strand, span: Span, result: SpanResult) -> None:
+        if result.logprob is not None:
+            self._tops[strand] = result.logprob.top
+            if len(self._tops) == len(self.strands):
+                self._choose()
+
+    def release(self) -> None:
+        super().release()
+        self._begin(self.strands[0].order)
+
+    def _begin(self, order: int | None) -> None:
+        prompt = self._request.prompt
+        strand = Strand(self._chain.copy(), list(prompt), len(prompt), self.policy)
+        strand.order = order
+        self.strands = [strand]
+        self._paths = {strand: _Path()}  # Likeliest first.
+        self._tops: dict[Strand, tuple[tuple[int, float], ...]] = {}
+        self._finished: list[Beam] = []
+
+    def _choose(self) -> None:
+        request = self._request
+        length = len(self._paths[self.strands[0]].steps) + 1
+        banned = request.stop_tokens if length <= request.min_tokens else frozenset()
+        candidates = [
+            (path.logprob + logprob, strand, token, logprob)
+            for strand, path in self._paths.items()
+            for token, logprob in self._tops[strand]
+            if token not in banned
+        ]
+        candidates.sort(key=lambda candidate: -candidate[0])
+        going_on: list[tuple[Strand, _Path]] = []
+        for rank, (total, strand, token, logprob) in enumerate(candidates):
+            if len(going_on) == request.width:
+                break
+            step = TokenLogprob(token, logprob, self._tops[strand][: request.logprobs or 0])
+            path = _Path(total, (*self._paths[strand].steps, step))
+            if token not in request.stop_tokens and length < request.max_tokens:
+                going_on.append((strand, path))
+            elif rank < request.width:
+                self._finish(path, "stop" if token in request.stop_tokens else "length")
+        if going_on and self._may_improve(going_on[0][1]):
+            self._branch(going_on)
+        else:
+            update = self.outbox()
+            update.beams, update.finish, self.done = self._finished, "stop", True
+
+    def _score(self, path: _Path) -> float:
+        return path.logprob / float(len(path.steps) ** self._request.length_penalty)
+
+    def _finish(self, path: _Path, reason: FinishReason) -> None:
+        logprobs = [] if self._request.logprobs is None else list(path.steps)
+        self._finished.append(Beam([step.token for step in path.steps], logprobs, self._score(path), reason))
+        self._finished.sort(key=lambda beam: -beam.score)
+        del self._finished[self._request.width :]
+
+    def _may_improve(self, best: _Path) -> bool:
+        return len(self._finished) < self._request.width or self._score(best) > self._finished[-1].score
+
+    def _branch(self, going_on: list[tuple[Strand, _Path]]) -> None:
+        """A beam's last child goes on in its place. The others fork, and must be computed no later."""
+        heirs = dict(going_on)
+        paths: dict[Strand, _Path] = {}
+        for strand, path in going_on:
+            heir = heirs[strand] is path
+            paths[strand if heir else strand.branch([path.steps[-1].token], self.policy)] = path
+        for strand in self.strands:
+            if strand in heirs:
+                strand.append(heirs[strand].steps[-1].token)
+            else:
+                strand.release()
+        self.strands = sorted(paths, key=lambda strand: strand in heirs)
+        self._paths, self._tops = paths, {}

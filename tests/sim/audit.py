@@ -1,0 +1,92 @@
+"""Counts everything again from the pages themselves, and compares that with the cache's books."""
+
+from collections import Counter
+
+from kvcache import Tier
+from kvcache.page import NO_SLOT, Busy
+
+
+def audit(cache, leases, storage):
+    ledger = cache._ledger
+    refs, locks = Counter(), Counter()
+    for lease in leases:
+        for table in lease._tables:
+            refs.update([*table.live(), *table._claimed])
+            if lease.running:
+                locks.update(table.live())
+            if table.source:
+                locks[table.source] += 1
+    pages = {*refs, *locks, *(page for tree in ledger.trees for page in tree.pages.values())}
+    for page in pages:
+        assert (page.refs, page.locks) == (refs[page], locks[page])
+        assert page.parked == (not page.locks and page.busy is not Busy.MOVING and page.tier is not None)
+        assert not (page.refs and page.deadline is not None), "a referenced page is counting down"
+        assert page.deadline is None or page.deadline > ledger.now, "an overdue page has not expired"
+        assert (
+            page.refs
+            or not page.published
+            or page.duration_s is None
+            or page.deadline is not None
+            or (cache._claims.notes is not None)
+        )
+    for tier, pools in ledger.pools.items():
+        for pool in pools:
+            own = [page for page in pages if ledger.pool(page.group, tier) is pool]
+            _audit_pool(pool, own, settled=not storage.flights)
+            if tier is Tier.DEVICE:
+                assert pool.in_use == sum(page.locks > 0 for page in own) <= pool.total
+    for tree in ledger.trees:
+        _audit_tree(tree)
+    if Tier.DISK in ledger.pools:
+        assert len(storage.files) <= sum(pool.total for pool in ledger.pools[Tier.DISK])
+
+
+def _audit_pool(pool, pages, settled):
+    held = [page for page in pages if pool.holds(page)]
+    slots = [page.disk_slot if pool.tier is Tier.DISK else page.slot for page in held]
+    assert NO_SLOT not in slots
+    assert len({*slots, *pool._returned}) == len(slots) + len(pool._returned), "a slot has two owners"
+    assert len(slots) + pool.free <= pool.total
+    if not settled:  # Copies also hold their targets, and pages that nothing else refers to any more.
+        return
+    assert len(slots) + pool.free == pool.total, "a slot has leaked"
+    assert pool.leaving == pool.copying == 0
+    idle = [page for page in held if page.parked]
+    assert pool.idle == len(idle)
+    needed = {(page.group, page.needs) for page in idle}
+    leaves = [page for page in idle if (page.group, page.key) not in needed]
+    first = pool.queue.peek()
+    assert (first in leaves) if idle else first is None
+    assert all(first.rank <= page.rank for page in leaves), "a dearer page would leave first"
+
+
+def _audit_tree(tree):
+    children = [page for siblings in tree._children.values() for page in siblings]
+    assert len(children) == len(tree.pages)
+    for parent, siblings in tree._children.items():
+        assert [page.label for page in siblings] == sorted(page.label for page in siblings)
+        assert all(page.parent == parent and page.published for page in siblings)
+    for page in children:
+        assert (page.effective, page.reach) == tree._weigh(page)
+
+
+class EventReader:
+    """Follows the events alone, and must always know what a snapshot would say."""
+
+    def __init__(self):
+        self.seq, self.pages = 0, {}
+
+    def check(self, cache):
+        for event in cache.events(self.seq):
+            name = event.group, event.key
+            assert event.seq == self.seq + 1
+            self.seq = event.seq
+            old = self.pages.pop(name, None)
+            assert (old is None) == (event.kind == "stored")
+            if event.kind == "updated":
+                old_tier = event.tier if event.old_tier is None else event.old_tier
+                assert old == (old_tier, event.priority if event.old_priority is None else event.old_priority)
+            if event.kind != "removed":
+                self.pages[name] = event.tier, event.priority
+        held = cache.snapshot().pages
+        assert self.pages == {(page.group, page.key): (page.tier, page.retention.priority) for page in held}

@@ -1,0 +1,172 @@
+"""The real scheduler and cache against a fake model, on simulated time. A seed decides everything.
+
+python -m tests.sim.simulator FIRST_SEED COUNT
+"""
+
+import random
+import sys
+from collections import Counter
+
+from actors.engine.intake import Intake
+from actors.engine.scheduler import Limits, Scheduler
+from actors.requests import InvalidRequestError, QueueFullError, RequestFailedError, Update
+from kvcache import Chain, KvCacheManager, Tier, namespace_key
+from tests.sim.audit import EventReader, audit
+from tests.sim.model import VOCAB, PagedModel
+from tests.sim.storage import FakeStorage
+from tests.sim.workload import Workload, answer, random_cache
+
+TURN_S = 0.01
+MOST_CALM_TURNS = 3000
+
+
+class Simulation:
+    def __init__(self, seed):
+        self.rng = rng = random.Random(seed)
+        self.config, self.plan = random_cache(rng)
+        self.budget = rng.choice([1, 3, 8, 64])
+        self.intake = Intake(self.plan, "model", VOCAB, self.budget)
+        self.workload = Workload(rng, self.plan)
+        self.storage = FakeStorage(self.plan, rng)
+        self.storage.most_turns = rng.choice([0, 2, 8])
+        self.model = PagedModel(self.plan, self.storage)
+        self.seen = Counter()
+        self.now = 0.0
+        self.boot()
+
+    def boot(self):
+        """Start, or start again after a crash, with nothing but the files."""
+        headroom = self.rng.choice([0, 16])
+        self.cache = KvCacheManager(self.plan, self.config, self.storage, headroom_tokens=headroom)
+        self.scheduler = Scheduler(self.cache, Limits(self.budget, 12, self.config.enable_block_reuse), "sim")
+        self.reader, self.open, self.poisoned, self.exports = EventReader(), {}, set(), []
+        self.storage.flights.clear()
+        self.storage.files = {name: file for name, file in self.storage.files.items() if file[0].public}
+        self.cache.advance(self.now)
+        if self.storage.files:
+            self.seen["restored"] += 1
+            self.cache.restore([header for header, _ in self.storage.files.values()])
+
+    def run(self):
+        rng, storage = self.rng, self.storage
+        storage.failure_rate, storage.hang_rate = rng.choice([0, 0, 0.1, 0.6]), rng.choice([0, 0, 0.05])
+        arrival_rate = rng.choice([0.1, 0.3, 0.8])
+        for _ in range(rng.randint(30, 120)):
+            if rng.random() < arrival_rate:
+                self.submit()
+            self.meddle()
+            self.turn()
+        storage.failure_rate = storage.hang_rate = 0
+        for _ in range(MOST_CALM_TURNS):
+            if not (self.open or self.cache.busy):
+                break
+            self.turn()
+        assert not self.open, "requests never finished"
+        assert not self.cache.busy, "the cache never came to rest"
+        for usage in self.cache.usage().values():
+            assert usage.free + usage.evictable == usage.total, "slots never came back"
+        return self.tally()
+
+    def tally(self):
+        return self.seen + self.storage.seen + self.scheduler.counters + Counter(self.cache.counters)
+
+    def submit(self):
+        for request in self.workload.requests():
+            try:
+                self.scheduler.submit(job := self.intake.job_for(request))
+            except (QueueFullError, InvalidRequestError) as refusal:
+                assert getattr(refusal, "field", "n") == "n"
+                self.seen[type(refusal).__name__] += 1
+                continue
+            self.open[job] = request, Update()
+            if self.rng.random() < 0.02:
+                self.poisoned.add(job)
+
+    def meddle(self):
+        rng, roll = self.rng, self.rng.random()
+        policy = self.workload.policy()
+        root = namespace_key("model", policy.tenant, policy.salt)
+        keys = Chain(root, self.plan.tokens_per_block, rng.choice(self.workload.history)).keys
+        if roll < 0.05 and self.open:
+            job = rng.choice(list(self.open))
+            self.scheduler.cancel(job)
+            del self.open[job]
+            self.seen["cancelled"] += 1
+        elif roll < 0.10:
+            self.cache.prefetch(keys, rng.choice([Tier.DEVICE, Tier.HOST]))
+        elif roll < 0.14:
+            self.exports.append(self.cache.export_pages(keys))
+        elif roll < 0.18 and self.exports and (bundle := rng.choice(self.exports).result):
+            self.cache.import_pages(bundle, urgent=rng.random() < 0.5)
+        elif roll < 0.20 and self.storage.files:
+            del self.storage.files[rng.choice(list(self.storage.files))]
+        elif roll < 0.21:
+            self.cache.flush()
+        elif roll < 0.215:
+            self.seen += self.scheduler.counters + Counter(self.cache.counters)
+            self.boot()
+
+    def turn(self):
+        self.now += TURN_S
+        self.cache.advance(self.now)
+        if batch := self.scheduler.plan():
+            assert sum(len(span.tokens) for span in batch.step.spans) <= self.budget
+            self.seen["page copies"] += len(batch.step.copies)
+            results = self.model.run(batch)
+            if self.poisoned.isdisjoint(piece.job for piece in batch.pieces):
+                self.cache.advance(self.now + TURN_S / 2)
+                self.scheduler.apply(batch, results)
+            else:
+                self.scheduler.fail(batch, "poisoned")
+        self.collect()
+        leases = [strand.lease for job in self.open for strand in job.strands if strand.lease]
+        audit(self.cache, leases, self.storage)
+        self.reader.check(self.cache)
+
+    def collect(self):
+        changed, self.scheduler.changed = self.scheduler.changed, {}
+        for job in (job for job in changed if job in self.open):
+            request, whole = self.open[job]
+            if update := job.update:
+                job.update = None
+                for name in ("tokens", "logprobs", "prompt_logprobs", "scores", "beams"):
+                    getattr(whole, name).extend(getattr(update, name))
+                whole.finish = update.finish
+                if update.report:
+                    self.seen.update(
+                        f"hit in {tier}" for tier, hit in update.report.hit_tokens.items() if hit
+                    )
+                    self.seen[f"missed: {update.report.miss_reason}"] += 1
+            if job.done:
+                del self.open[job]
+                self.judge(job, request, whole)
+
+    def judge(self, job, request, whole):
+        if isinstance(job.error, QueueFullError):
+            self.seen["turned away"] += 1
+        elif job in self.poisoned:
+            assert isinstance(job.error, RequestFailedError)
+            self.seen["poisoned"] += 1
+        else:
+            assert job.error is None, f"a request failed: {job.error}"
+            assert whole == answer(self.plan.groups, request), "a wrong answer"
+            self.seen[type(job).__name__] += 1
+            if whole.tokens:
+                self.workload.history.append(request.prompt + whole.tokens)
+
+
+def simulate(seeds):
+    seen = Counter()
+    for seed in seeds:
+        try:
+            seen += Simulation(seed).run()
+        except Exception as error:
+            error.add_note(f"Run it again: python -m tests.sim.simulator {seed} 1")
+            raise
+    return seen
+
+
+if __name__ == "__main__":
+    first, count = map(int, sys.argv[1:])
+    for name, times in sorted(simulate(range(first, first + count)).items()):
+        print(f"{times:10} {name}")
