@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import logging
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,12 +9,7 @@ import torch
 from torch import Tensor
 
 from actors.backends.batch import Batch, Ints, Kind
-from actors.backends.cpu.backend import CpuBackend
-from actors.backends.cpu.build import BuildError
-from actors.backends.cpu.library import Kernels
-from actors.backends.cuda import CudaBackend
-from actors.backends.interface import Backend
-from actors.backends.reference import ReferenceBackend
+from actors.backends.selection import create_backend
 from actors.backends.threads import usable_cpus
 from actors.config import EngineConfig
 from actors.models.checkpoint import Checkpoint, ModelError
@@ -29,7 +23,6 @@ from actors.step import PageCopy, Span, SpanResult, Step
 
 __all__ = ["ModelLayout", "ModelRunner"]
 
-logger = logging.getLogger(__name__)
 
 # Change it with the order of a page's contents, so that stored pages of the old order are never read.
 _PAGE_LAYOUT = "layers, key or value, tokens, heads, dim"
@@ -47,7 +40,7 @@ class ModelRunner:
         self._pages: Sequence[Tensor] = ()
 
         weights = Weights(checkpoint, layout.weight_dtype)
-        self._ops = _create_backend(layout, self._tokens_per_block, threads)
+        self._ops = create_backend(layout, self._tokens_per_block, threads)
         self.device = self._ops.device
         try:
             model = Llama(layout.architecture, weights, self._ops, layout.context_tokens)
@@ -128,6 +121,10 @@ class ModelRunner:
         if not np.diff(batch.row_starts).all():
             raise ValueError("a span has no tokens")
         _check_range("token", batch.tokens, self.layout.vocab_size)
+        for span in batch.spans:
+            for asked in span.targets, span.labels:
+                if asked is not None and asked.tokens:
+                    _check_range("token", np.array(asked.tokens, np.int32), self.layout.vocab_size)
         _check_range("position", batch.positions, self.layout.context_tokens)
         if len(batch.tables) != len(self._pages):
             raise ValueError(
@@ -140,22 +137,6 @@ class ModelRunner:
 def _check_range(name: str, values: Ints, end: int) -> None:
     if values.min() < 0 or values.max() >= end:
         raise ValueError(f"a step has a {name} outside [0, {end})")
-
-
-def _create_backend(layout: ModelLayout, tokens_per_block: int, threads: int) -> Backend:
-    if layout.backend == "cuda":
-        if not torch.cuda.is_available():
-            raise ModelError("the cuda backend needs a GPU, and torch finds none; set backend to auto or cpu")
-        try:
-            return CudaBackend(layout.attention, tokens_per_block, layout.dtype)
-        except ImportError as error:
-            raise ModelError(f"the cuda backend needs FlashInfer ({error}); install saltern[cuda]") from error
-    if layout.backend == "cpu":
-        try:
-            return CpuBackend(layout.attention, tokens_per_block, Kernels(threads))
-        except BuildError as error:
-            logger.warning("Using plain torch, which is several times slower than the CPU kernels: %s", error)
-    return ReferenceBackend(layout.attention, tokens_per_block, threads)
 
 
 def _fingerprint(layout: ModelLayout, weights_digest: str, tokens_per_block: int) -> str:

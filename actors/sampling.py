@@ -124,4 +124,4 @@ def _mix(state: NDArray[np.uint64], index: int | Tokens) -> NDArray[np.uint64]:
     bits = state + np.array(index, np.uint64, ndmin=1) * np.uint64(0x9E3779B97F4A7C15)
     bits = (bits ^ (bits >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> 27)) * np.uint64(0x94D049BB133111EB)
-    return bits ^ (bits >> 31)
+    return np.asarray(bits ^ (bits >> 31), np.uint64)

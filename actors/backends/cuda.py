@@ -1,5 +1,9 @@
 """The CUDA backend: torch's matrix products, and FlashInfer's paged attention."""
 
+import logging
+import os
+import shutil
+import sysconfig
 from collections.abc import Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -12,6 +16,8 @@ from actors.backends.batch import Batch, Kind
 from actors.backends.dense import DenseOps
 from actors.backends.interface import AttentionGroup
 from actors.step import Span
+
+logger = logging.getLogger(__name__)
 
 _WORKSPACE_BYTES = 128 << 20
 
@@ -32,6 +38,16 @@ class CudaBackend(DenseOps):
         super().__init__(groups, tokens_per_block, current_device(), dtype)
         workspace = torch.zeros(_WORKSPACE_BYTES, dtype=torch.uint8, device=self.device)
         self._wrappers = [_create_wrappers(workspace) for _ in groups]
+
+    def compile(self) -> None:
+        """Have FlashInfer build its kernel, which it does on the first plan."""
+        logger.info("Loading FlashInfer's attention kernel; the first time, compiling it takes minutes")
+        if not shutil.which(
+            "ninja"
+        ):  # pip put it beside Python, in an environment that may not be activated.
+            os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
+        self.plan(Batch.of([Span([0], 0, [[0]] * len(self._groups))], self._tokens_per_block))
+        torch.cuda.current_stream(self.device).synchronize()
 
     def plan(self, batch: Batch) -> None:
         super().plan(batch)

@@ -50,7 +50,10 @@ class Checkpoint:
     def _from_hub(cls, model: str, weights: bool) -> "Checkpoint":
         from actors.models import hub
 
-        checkpoint = cls(model, hub.cached(model) or hub.download(model))
+        folder = hub.cached(model)
+        if folder is None or (weights and cls(model, folder)._missing_weights()):
+            folder = hub.download(model)
+        checkpoint = cls(model, folder)
         checkpoint._check_supported()  # Before gigabytes are fetched in vain.
         if weights and (missing := checkpoint._missing_weights()):
             hub.download(model, missing, revision=checkpoint.path.name)

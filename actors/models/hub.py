@@ -34,8 +34,7 @@ def cached(model: str) -> Path | None:
     folder = Path(config).parent
     # Another program, or a download that was interrupted, may have fetched only some.
     has_vocabulary = (folder / "tokenizer.json").exists() or (folder / "tokenizer.model").exists()
-    has_weights = any(folder.glob("model.safetensors*"))
-    return folder if has_vocabulary and has_weights and (folder / "tokenizer_config.json").exists() else None
+    return folder if has_vocabulary and (folder / "tokenizer_config.json").exists() else None
 
 
 def download(model: str, files: Sequence[str] = _SMALL_FILES, revision: str | None = None) -> Path:

@@ -88,12 +88,12 @@ static void mix(const struct work *work, int queries) {
             mix_run(work, run, query, smaller(count, queries - query));
 }
 
-static void list_keys(struct work *work, const struct op *op, struct tile tile, int head, int start, int end) {
+static void list_keys(struct work *work, const struct op *op, struct tile tile, int head, int at, int end) {
     const int32_t *table = op->group->table + tile.table_start;
     int per_block = op->group->tokens_per_block, stride = op->group->kv_heads * work->dim;
-    for (int block = start / per_block; start < end; block++) {
-        const float *key = keys_at(op, table[block], start - block * per_block) + head * work->dim;
-        for (int stop = smaller(end, (block + 1) * per_block); start < stop; start++, key += stride)
+    for (int block = at / per_block; at < end; block++) {
+        const float *key = keys_at(op, table[block], at - block * per_block) + head * work->dim;
+        for (int stop = smaller(end, (block + 1) * per_block); at < stop; at++, key += stride)
             work->keys[work->key_count++] = key;
     }
 }
@@ -112,8 +112,7 @@ static void find_keys(struct work *work, const struct op *op, struct tile tile, 
         work->own_start = smaller(work->own_start, own_start);
         work->common_keys = smaller(work->common_keys, own_start <= shared_end ? end : shared_end);
     }
-    if (work->own_start > work->shared_keys) work->common_keys = smaller(work->common_keys, work->shared_keys);
-    else work->own_start = work->shared_keys;
+    work->own_start = larger(work->own_start, work->shared_keys);
     list_keys(work, op, tile, head, 0, work->shared_keys);
     list_keys(work, op, tile, head, work->own_start, end);
     for (int i = 0; i < VALUE_RUN; i++) work->keys[work->key_count + i] = work->keys[work->key_count - 1];
@@ -128,8 +127,9 @@ static int64_t query_at(const struct group *group, int head, int query, int64_t 
 static void gather_queries(const struct work *work, const struct op *op, struct tile tile, int head) {
     float *lanes = (float *)work->queries, scale = op->group->scale;
     memset(lanes, 0, work->dim * work->width * sizeof(floats));
+    const float *x = op->x;
     for (int lane = 0; lane < tile.queries; lane++) {
-        const float *query = (const float *)op->x + query_at(op->group, head, tile.first_query + lane, op->inputs);
+        const float *query = x + query_at(op->group, head, tile.first_query + lane, op->inputs);
         for (int d = 0; d < work->dim; d++) lanes[d * work->width * LANES + lane] = query[d] * scale;
     }
 }

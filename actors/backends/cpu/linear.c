@@ -26,7 +26,8 @@ struct pass {
 INLINE void multiply_tile(const struct pass *pass, enum weight_type type, int rows) {
     floats sums[TILE_ROWS][2];
     UNROLLED for (int row = 0; row < rows; row++)
-        UNROLLED for (int half = 0; half < 2; half++) sums[row][half] = pass->resumes ? pass->sums[row][half] : splat(0);
+        UNROLLED for (int half = 0; half < 2; half++)
+            sums[row][half] = pass->resumes ? pass->sums[row][half] : splat(0);
     const char *ahead = pass->ahead;
     const float *x[TILE_ROWS];
     UNROLLED for (int row = 0; row < rows; row++) {
@@ -79,7 +80,8 @@ static void finish(const struct op *op, int64_t row, int panel, const floats sum
         for (int half = 0; half < 2; half++) y[half] += load(op->bias + panel * PANEL + half * LANES);
     if (op->kind == GATED) {
         int column = panel * LANES;
-        store_some(op->out + row * op->outputs + column, y[0] / (1 + exponential(-y[0])) * y[1], op->outputs - column);
+        floats silu = y[0] / (1 + exponential(-y[0]));
+        store_some(op->out + row * op->outputs + column, silu * y[1], op->outputs - column);
         return;
     }
     for (int half = 0, column = panel * PANEL; half < 2 && column < op->outputs; half++, column += LANES) {

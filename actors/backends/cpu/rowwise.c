@@ -29,8 +29,10 @@ static void normalise(const struct op *op, int64_t row) {
     float sum = 0;
     for (int lane = 0; lane < LANES; lane++) sum += squares[lane];
     float scale = 1 / sqrtf(sum / size + op->epsilon);
-    for (int i = 0; i < size; i += LANES)
-        store_some(op->out + row * size + i, load_some(x + i, size - i) * scale * load_some(weight + i, size - i), size - i);
+    for (int i = 0; i < size; i += LANES) {
+        floats scaled = load_some(x + i, size - i) * scale * load_some(weight + i, size - i);
+        store_some(op->out + row * size + i, scaled, size - i);
+    }
 }
 
 static void rotate(const struct op *op, int64_t row) {

@@ -34,7 +34,7 @@ struct member {
 struct team {
     int size;
     atomic_bool closing;
-    task_function *function;  // These two are read only by a thread that holds a task, which keeps them fixed.
+    task_function *function;  // These two are read only while holding a task, which keeps them fixed.
     const void *job;
     struct counter jobs_posted, tasks_done;
     struct member members[];

@@ -34,7 +34,10 @@ INLINE int larger(int a, int b) { return a > b ? a : b; }
 INLINE int divide_up(int a, int b) { return (a + b - 1) / b; }
 
 INLINE floats splat(float value) { return value - (floats){0}; }
-INLINE floats pick(ints mask, floats yes, floats no) { return (floats)((mask & (ints)yes) | (~mask & (ints)no)); }
+
+INLINE floats pick(ints mask, floats yes, floats no) {
+    return (floats)((mask & (ints)yes) | (~mask & (ints)no));
+}
 
 // Gives `b` if either is NaN.
 INLINE floats maximum(floats a, floats b) {

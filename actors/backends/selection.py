@@ -1,0 +1,45 @@
+"""Starts the backend that a layout names."""
+
+import logging
+
+import torch
+
+from actors.backends.cpu.backend import CpuBackend
+from actors.backends.cpu.build import BuildError
+from actors.backends.cpu.library import Kernels
+from actors.backends.cuda import CudaBackend
+from actors.backends.interface import Backend
+from actors.backends.reference import ReferenceBackend
+from actors.models.checkpoint import ModelError
+from actors.models.layout import ModelLayout
+
+logger = logging.getLogger(__name__)
+
+
+def create_backend(layout: ModelLayout, tokens_per_block: int, threads: int) -> Backend:
+    if layout.backend == "cuda":
+        return _create_cuda(layout, tokens_per_block)
+    if layout.backend == "cpu":
+        try:
+            return CpuBackend(layout.attention, tokens_per_block, Kernels(threads))
+        except BuildError as error:
+            logger.warning("Using plain torch, which is several times slower than the CPU kernels: %s", error)
+    return ReferenceBackend(layout.attention, tokens_per_block, threads)
+
+
+def _create_cuda(layout: ModelLayout, tokens_per_block: int) -> Backend:
+    if not torch.cuda.is_available():
+        raise ModelError("the cuda backend needs a GPU, and torch finds none; set backend to auto or cpu")
+    try:
+        backend = CudaBackend(layout.attention, tokens_per_block, layout.dtype)
+    except ImportError as error:
+        raise ModelError(f"the cuda backend needs FlashInfer ({error}); install saltern[cuda]") from error
+    try:
+        backend.compile()
+    except (RuntimeError, OSError) as error:
+        logger.debug("FlashInfer's build failed", exc_info=True)
+        reason = str(error).partition("\n")[0]
+        raise ModelError(
+            f"FlashInfer cannot build its kernel ({reason}); it needs the CUDA toolkit, under CUDA_HOME"
+        ) from error
+    return backend
