@@ -1,0 +1,32 @@
+"""Every backend as a test parameter, and how far each may be from transformers in float32."""
+
+from contextlib import contextmanager
+
+import pytest
+import torch
+
+from tests.model.flashinfer_stand_in import emulate_gpu
+from tests.model.harness import Harness
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+GPU = pytest.param("cuda", marks=[pytest.mark.gpu, needs_gpu])
+BACKENDS = ["reference", "cpu", "emulated-cuda", GPU]
+
+# The largest difference in any token's logprob. The cuda backend is tested in float16, in which transformers
+# is about as far from its own float32.
+TINY_TOLERANCE = {"reference": 1e-4, "cpu": 1e-4, "emulated-cuda": 0.1, "cuda": 0.1}
+REAL_TOLERANCE = {"reference": 1e-3, "cpu": 1e-3, "emulated-cuda": 0.25, "cuda": 0.25}
+
+
+@contextmanager
+def harness_on(backend, model, **settings):
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        calls = emulate_gpu(monkeypatch) if backend == "emulated-cuda" else None
+        name = backend.removeprefix("emulated-")
+        harness = Harness(model, name, **({"dtype": "float16"} if name == "cuda" else {}) | settings)
+        harness.kernel_calls = calls
+        yield harness
+
+
+def assert_within(actual, expected, tolerance):
+    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)

@@ -1,0 +1,203 @@
+"""Each C kernel against its torch twin, at every vector width, and the promises of the CPU backend."""
+
+import gc
+import logging
+import platform
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+import torch
+
+from actors.backends.batch import Batch
+from actors.backends.cpu import build
+from actors.backends.cpu.backend import CpuBackend
+from actors.backends.cpu.library import Kernels
+from actors.backends.interface import AttentionGroup, Norm
+from actors.backends.reference import ReferenceBackend
+from actors.step import Labels, Packing, Span
+from tests.model.backends import assert_within
+from tests.model.checkpoints import reference_logits, tiny_llama
+from tests.model.harness import Harness, logprobs_of, random_tokens
+
+# The last has AVX-512's width in whatever instructions the baseline has, so it runs anywhere.
+TARGETS = {"native": build.NATIVE, "baseline": (), "sixteen lanes": ("-DLANES=16", "-O1")}
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+
+
+@pytest.fixture(scope="module", params=TARGETS)
+def kernels(request):
+    return Kernels(3, TARGETS[request.param])
+
+
+@pytest.fixture
+def twins(kernels):
+    torch.manual_seed(0)
+    return lambda *groups: (
+        CpuBackend(groups, 5, kernels),
+        ReferenceBackend(groups, 5, torch.get_num_threads()),
+    )
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tiny")
+    return tiny_llama(
+        folder, dtype=torch.bfloat16, intermediate_size=900, num_attention_heads=6, hidden_size=72
+    )
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (37, 50), (500, 1601)])
+def test_matrix_products(twins, dtype, outputs, inputs):
+    weight, bias = (torch.randn(2 * outputs, inputs) / inputs**0.5).to(dtype), torch.randn(2 * outputs)
+
+    def products(ops, x, residual):
+        plain = ops.linear(x, ops.pack(weight[:outputs]))
+        added = ops.linear(x, ops.pack(weight[:outputs], bias[:outputs]), residual.clone())
+        return plain, added, ops.gated(x, ops.pack(weight, bias, gated=True))
+
+    for rows in *range(1, 8), 17, 97, 200:
+        x, residual = torch.randn(rows, inputs), torch.randn(rows, outputs)
+        torch.testing.assert_close(*(products(ops, x, residual) for ops in twins()), atol=3e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+def test_every_16_bit_weight_stays_in_16_bits_and_widens_exactly(twins, dtype):
+    weight = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype).view(256, 256)
+    ops, _ = twins()
+    matrix, order = ops.pack(weight), torch.randperm(256, dtype=torch.int32)
+    assert matrix.weight.nbytes == weight.nbytes
+    torch.testing.assert_close(ops.rows(matrix, order), weight.float()[order], atol=0, rtol=0, equal_nan=True)
+
+
+def test_the_gate_is_accurate_over_the_whole_range(twins):
+    x = torch.cat([torch.linspace(-120, 120, 4001), torch.tensor([-1e30, 1e30, torch.nan])]).unsqueeze(1)
+    gate_and_up = torch.tensor([[1.0], [0.0]]), torch.tensor([0.0, 1.0])
+    results = (ops.gated(x, ops.pack(*gate_and_up, gated=True)) for ops in twins())
+    torch.testing.assert_close(*results, atol=1e-30, rtol=1e-6, equal_nan=True)
+
+
+@pytest.mark.parametrize("width", [3, 64, 577])
+def test_norm(twins, width):
+    x, norm = torch.randn(19, width) * torch.logspace(-4, 4, 19)[:, None], Norm(torch.randn(width), 1e-5)
+    torch.testing.assert_close(*(ops.norm(x, norm) for ops in twins()))
+
+
+@pytest.mark.parametrize("heads", [(9, 3, 64), (2, 2, 6), (40, 1, 80), (7, 1, 128)])
+def test_rotation_and_attention(twins, heads):
+    group = AttentionGroup(2, *heads, scale=0.2)
+    slots = torch.randperm(70).tolist()
+    items = Packing(13, [*range(1, 41), 1, 1, *range(1, 9), 1, 2, 3])
+    spans = [
+        Span([0], 77, [slots[:16]]),
+        Span([0] * 45, 3, [slots[16:26]]),
+        Span([0] * 56, 10, [slots[26:40]], packing=items),
+        Span([0] * 6, 60, [slots[40:54]], packing=items),
+    ]
+    qkv = torch.randn(108, (heads[0] + 2 * heads[1]) * heads[2])
+    pool, table = torch.randn(70, *group.page_shape(5)), torch.randn(80, heads[2])
+
+    def attend(ops):
+        ops.attach([pages := pool.clone()])
+        ops.plan(Batch.of(spans, 5))
+        return ops.attend(ops.rotate(qkv.clone(), table, 0), 0, layer=1), pages
+
+    torch.testing.assert_close(*map(attend, twins(group)), atol=5e-5, rtol=1e-5)
+
+
+def test_no_bit_depends_on_chunks_neighbours_blocks_or_threads(model):
+    tokens = random_tokens(150)
+    alone = Harness(model, "cpu", threads=1).logprobs(tokens)
+    harness = Harness(model, "cpu", tokens_per_block=7)
+    assert torch.equal(harness.logprobs(tokens, [1] * 20 + [2, 3, 5, 7, 100, 13]), alone)
+    others = [harness.span(random_tokens(count, count), 0, harness.tables(count)) for count in (1, 33)]
+    assert torch.equal(
+        logprobs_of(harness.run(*others, harness.span(tokens, 0, harness.tables(150)))[2]), alone
+    )
+
+    packed = tokens[:100] + random_tokens(37, 1) + tokens[100:]
+    packing = Packing(100, [*range(1, 38), *range(1, 51)])
+    labels = Labels(range(137, 187), range(alone.shape[1]), apply_softmax=False)
+    (result,) = harness.run(Span(packed, 0, harness.tables(187), labels=labels, packing=packing))
+    assert torch.equal(logprobs_of(result), alone[100:])
+
+
+def test_teams_with_far_more_threads_than_processors_finish_every_task():
+    weight, x = torch.randn(512, 64), torch.randn(3, 64)
+
+    def products(threads):
+        ops = CpuBackend([], 16, Kernels(threads))
+        matrix = ops.pack(weight)
+        return all(torch.equal(ops.linear(x * scale, matrix), wanted * scale) for scale in [1, 2, 4] * 300)
+
+    single = CpuBackend([], 16, Kernels(1))
+    wanted = single.linear(x, single.pack(weight))
+    with ThreadPoolExecutor(3) as pool:
+        assert all(pool.map(products, [2, 8, 32]))
+
+
+@pytest.mark.skipif(platform.system() != "Linux", reason="reads thread ids")
+def test_idle_threads_sleep_and_end_with_their_owner():
+    def cpu_seconds():
+        return {thread.id: thread.user_time + thread.system_time for thread in psutil.Process().threads()}
+
+    before = cpu_seconds()
+    ops = CpuBackend([], 16, Kernels(4))
+    workers = cpu_seconds().keys() - before.keys()
+    ops.linear(torch.ones(1, 8), ops.pack(torch.ones(256, 8)))
+    time.sleep(0.3)
+    assert len(workers) == 3 and sum(cpu_seconds()[worker] for worker in workers) < 0.05
+    del ops
+    gc.collect()
+    time.sleep(0.05)  # A joined thread stays listed for a moment.
+    assert not workers & cpu_seconds().keys()
+
+
+def test_a_step_is_one_call_however_many_layers(tmp_path, monkeypatch):
+    harness = Harness(tiny_llama(tmp_path, num_hidden_layers=12), "cpu")
+    calls, run = [], Kernels.run
+    monkeypatch.setattr(Kernels, "run", lambda self, ops, rows: calls.append(ops) or run(self, ops, rows))
+    harness.run(Span([1, 2], 0, harness.tables(2)))
+    (ops,) = calls
+    assert len({op.out for op in ops}) <= 8  # The layers share their arrays.
+
+
+def test_the_build_is_cached_and_a_damaged_one_is_replaced(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    quick = ("-O0",)
+    cached = tmp_path / "saltern" / f"kernels-{build._identity(quick)}.so"
+    cached.parent.mkdir()
+    cached.write_text("damaged")
+    lanes = Kernels(1, quick).lanes
+    monkeypatch.setenv("CC", "no-such-compiler")
+    assert Kernels(1, quick).lanes == lanes
+    assert list(cached.parent.iterdir()) == [cached]
+
+
+def test_a_cache_folder_that_cannot_be_made_is_no_obstacle(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
+    assert Kernels(2, ("-O0",)).threads == 2
+
+
+@pytest.mark.parametrize(
+    ("compiler", "reason"), [("no-such-compiler", "no C compiler"), ("false", "false failed")]
+)
+def test_without_a_compiler_torch_takes_over_and_says_so(
+    model, tmp_path, monkeypatch, caplog, compiler, reason
+):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("CC", compiler)
+    with caplog.at_level(logging.WARNING):
+        logprobs = Harness(model, "cpu").logprobs([1, 2, 3])
+    assert "Using plain torch" in caplog.text and reason in caplog.text
+    assert_within(logprobs, reference_logits(model, [1, 2, 3]).log_softmax(1), 1e-4)
+
+
+def test_the_kernels_are_the_default_without_a_gpu(model, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr("actors.runner.usable_cpus", lambda: 3)
+    runners = [Harness(model, "auto", threads=threads).runner for threads in (None, 2, 64)]
+    assert [runner._ops._kernels.threads for runner in runners] == [3, 2, 3]

@@ -1,0 +1,135 @@
+"""The cuda backend's own duties, and proof that the stand-in for its kernel catches mistakes."""
+
+import sys
+from unittest.mock import Mock
+
+import pytest
+import torch
+
+from actors.backends.batch import Kind
+from actors.config import EngineConfig
+from actors.models.checkpoint import Checkpoint, ModelError
+from actors.runner import ModelLayout, ModelRunner
+from actors.step import Labels, Packing, Span, Step
+from tests.model.backends import GPU, assert_within, harness_on, needs_gpu
+from tests.model.checkpoints import reference_logits, tiny_llama
+from tests.model.flashinfer_stand_in import FREE_BYTES, emulate_gpu
+from tests.model.harness import logprobs_of, random_tokens
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return tiny_llama(tmp_path_factory.mktemp("tiny"), dtype=torch.bfloat16, max_position_embeddings=64)
+
+
+def load(model, **settings):
+    return ModelRunner(Checkpoint.open(str(model)), EngineConfig(**settings))
+
+
+@pytest.mark.parametrize("backend", ["emulated-cuda", GPU])
+def test_a_bfloat16_checkpoint_runs_in_bfloat16(model, backend):
+    tokens = random_tokens(40)
+    with harness_on(backend, model, dtype="auto") as harness:
+        assert harness.runner.layout.dtype == torch.bfloat16
+        assert_within(
+            harness.logprobs(tokens, [30, 1, 9]), reference_logits(model, tokens).log_softmax(1), 0.5
+        )
+
+
+def test_a_gpu_is_the_default_and_warms_up_every_kind_of_step(model, monkeypatch):
+    calls = emulate_gpu(monkeypatch)
+    runner = load(model)
+    steps, run = [], runner.run
+    monkeypatch.setattr(runner, "run", lambda step: steps.append(step) or run(step))
+    assert runner.layout.on_gpu
+    assert runner.free_device_bytes(max_num_tokens=150, max_batch_size=7) == FREE_BYTES
+    assert [[len(span.tokens) for span in step.spans] for step in steps] == [[64, 64, 22], [150], [1] * 7]
+    assert (calls["compile"], calls["multi-item run"]) == (1, 2)
+
+
+def test_a_cpu_has_no_device_memory_to_measure(model):
+    assert load(model, backend="cpu").free_device_bytes(150, 7) is None
+
+
+@pytest.mark.gpu
+@needs_gpu
+def test_the_measured_memory_can_be_taken_for_pages(model):
+    runner = load(model)
+    free, page_bytes = runner.free_device_bytes(2048, 256), runner.layout.groups[0].page_bytes
+    pool = torch.empty(int(0.9 * free) // page_bytes, page_bytes, dtype=torch.uint8, device=runner.device)
+    runner.attach([pool])
+    span = Span([1, 2, 3], 0, [[len(pool) - 1]], labels=Labels([2], [1, 2], apply_softmax=True))
+    assert sum(runner.run(Step([span]))[0].scores[0]) == pytest.approx(1)
+
+
+def changed(name, change):
+    return lambda args, options: options.update({name: change(options[name])})
+
+
+def changed_at(index, change):
+    return lambda args, options: args.__setitem__(index, change(args[index]))
+
+
+MISTAKES = {
+    "slots in int64": changed_at(2, torch.Tensor.long),
+    "a slot beyond the pool": changed_at(2, lambda slots: slots + 128),
+    "pages in the wrong order": changed_at(2, lambda slots: slots.flip(0)),
+    "a full last page given as 0": changed_at(3, lambda tokens: tokens % 16),
+    "the wrong number of heads": changed_at(5, lambda heads: 1),
+    "the wrong page size": changed_at(7, lambda size: 32),
+    "the wrong dtype": changed("q_data_type", lambda dtype: torch.bfloat16),
+    "the wrong scale": changed("sm_scale", lambda scale: 1.0),
+    "prefixes in int32": changed("prefix_len_ptr", torch.Tensor.int),
+    "positions in int64": changed("token_pos_in_items_ptr", torch.Tensor.long),
+    "the wrong stride": changed("token_pos_in_items_len", lambda length: length - 1),
+    "too short a longest item": changed("max_item_len_ptr", torch.ones_like),
+    "no item mask": changed("prefix_len_ptr", lambda prefixes: None),
+}
+
+
+@pytest.mark.parametrize("mistake", MISTAKES)
+def test_the_stand_in_catches(model, monkeypatch, mistake):
+    tokens = random_tokens(32)
+    wanted = reference_logits(model, tokens[:20] + tokens[28:])[-1].log_softmax(0)
+
+    def score():
+        harness.clear()
+        labels, packing = Labels([11], range(len(wanted)), False), Packing(20, [*range(1, 9), *range(1, 5)])
+        tables = harness.tables(32)
+        harness.run(Span(tokens[:20], 0, tables))
+        (result,) = harness.run(Span(tokens[20:], 20, tables, labels=labels, packing=packing))
+        assert_within(logprobs_of(result)[0], wanted, 0.1)
+
+    def mistaken_plan(*args, **options):
+        MISTAKES[mistake](args := list(args), options)
+        plan(*args, **options)
+
+    with harness_on("emulated-cuda", model) as harness:
+        score()
+        wrapper = harness.runner._ops._wrappers[0][Kind.PACKED]
+        plan = wrapper.plan
+        monkeypatch.setattr(wrapper, "plan", mistaken_plan)
+        with pytest.raises((AssertionError, ValueError)):
+            score()
+
+
+def test_what_flashinfer_cannot_run_is_refused_by_name(model, tmp_path):
+    with pytest.raises(ModelError, match="no float32"):
+        ModelLayout.of(Checkpoint.open(str(model)), EngineConfig(backend="cuda", dtype="float32"))
+    with pytest.raises(ModelError, match="head_dim of 64, 128 or 256, not 80"):
+        ModelLayout.of(Checkpoint.open(str(tiny_llama(tmp_path, head_dim=80))), EngineConfig(backend="cuda"))
+
+
+def test_a_missing_gpu_library_or_toolkit_gets_advice(model, monkeypatch):
+    emulate_gpu(monkeypatch)
+    monkeypatch.setattr(
+        "flashinfer.decode.get_batch_prefill_module", Mock(side_effect=RuntimeError("no nvcc"))
+    )
+    with pytest.raises(ModelError, match=r"no nvcc.*CUDA_HOME"):
+        load(model)
+    monkeypatch.setitem(sys.modules, "flashinfer", None)
+    with pytest.raises(ModelError, match=r"install saltern\[cuda\]"):
+        load(model)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(ModelError, match="needs a GPU"):
+        load(model, backend="cuda")
