@@ -19,6 +19,7 @@ from actors.requests import (
     ModelInfo,
     QueueFullError,
     Request,
+    ScoreRequest,
     UnavailableError,
     Update,
 )
@@ -120,10 +121,10 @@ class Dispatcher:
         if self._router is None:
             size, groups = self.info.tokens_per_block, self.info.groups
             self._router = Router(self._mirror, self._config.routing, tokens_per_block=size, groups=groups)
-        if isinstance(request, GenerateRequest):
-            tokens, max_tokens = len(request.prompt), request.max_tokens
-        else:
+        if isinstance(request, ScoreRequest):
             tokens, max_tokens = len(request.query) + sum(map(len, request.items)), 1
+        else:
+            tokens, max_tokens = len(request.prompt), request.max_tokens
         serving = self._roster.serving()
         among = [replica for replica in serving if replica not in full] or serving
         return self._router, self._router.route(
@@ -147,10 +148,12 @@ class Dispatcher:
                 yield update
 
     def _reusable_chain(self, request: Request) -> Chain:
-        if isinstance(request, GenerateRequest):
-            tokens = request.prompt if request.prompt_logprobs is None else []
-        else:
+        if isinstance(request, ScoreRequest):
             tokens = [] if request.item_first else request.query
+        elif isinstance(request, GenerateRequest) and request.prompt_logprobs is not None:
+            tokens = []
+        else:
+            tokens = request.prompt
         return self._chain(tokens if self._config.kv_cache.enable_block_reuse else [], request.cache)
 
     def _chain(self, tokens: list[int], policy: CachePolicy) -> Chain:

@@ -32,27 +32,23 @@ class RayCluster:
             del self._environment[name]
 
     def start(self, workers, cpus):
-        self._start_node(
-            "--head",
-            f"--port={self._gcs_port}",
-            f"--dashboard-port={self._dashboard_port}",
-            "--dashboard-host=127.0.0.1",
-            f"--ray-client-server-port={free_port()}",
-            f"--temp-dir={self.folder}",
-            "--num-cpus=0",
-        )
-        for _ in range(workers):
-            self._start_node(f"--address=127.0.0.1:{self._gcs_port}", f"--num-cpus={cpus}")
+        head = [BIN / "ray", "start", "--head", "--block", "--num-cpus=0", "--num-gpus=0"]
+        head += ["--node-ip-address=127.0.0.1", f"--port={self._gcs_port}", f"--temp-dir={self.folder}"]
+        head += ["--dashboard-host=127.0.0.1", f"--dashboard-port={self._dashboard_port}"]
+        head += [f"--ray-client-server-port={free_port()}"]
+        head += [f"--object-store-memory={200 * 2**20}", *(f"--{name}-port=0" for name in _AGENT_PORTS)]
+        self._start_node(head, ready="--block")
+        worker = [sys.executable, "-P", Path(__file__).with_name("worker_node.py")]
+        for _ in range(workers):  # Nodes that start together choose the same socket names.
+            self._start_node([*worker, f"127.0.0.1:{self._gcs_port}", str(cpus)], ready="has started")
 
-    def _start_node(self, *options):
+    def _start_node(self, command, ready):
+        environment = self._environment | {"PYTHONUNBUFFERED": "1"}
         log = self.folder / f"node-{len(self.nodes)}.log"
-        command = [BIN / "ray", "start", "--block", "--node-ip-address=127.0.0.1", "--num-gpus=0", *options]
-        command += [f"--object-store-memory={200 * 2**20}", *(f"--{name}-port=0" for name in _AGENT_PORTS)]
         with log.open("w") as output:
-            environment = self._environment | {"PYTHONUNBUFFERED": "1"}
             node = subprocess.Popen(command, stdout=output, stderr=output, env=environment, cwd=self.folder)
         self.nodes.append(node)
-        eventually(lambda: "--block" in log.read_text() or node.poll() is not None, 180)
+        eventually(lambda: ready in log.read_text() or node.poll() is not None, 180)
         assert node.poll() is None, log.read_text()
 
     def deploy(self, settings, replicas):

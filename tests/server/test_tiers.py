@@ -76,10 +76,10 @@ def test_suspended_requests_keep_their_own_answers(client):
     prompts = [prompt("instructions", 20) + prompt(f"code word {number}", 30) for number in range(32)]
     expected = [client.cold(tokens, 100).text for tokens in prompts]
     assert len(set(expected)) == 32
-    suspensions = client.counter("suspensions")
+    preemptions = client.counter("preemptions")
 
     assert [answer.text for answer in at_once(lambda p: client.complete(p, 100), prompts)] == expected
-    assert client.counter("suspensions") > suspensions
+    assert client.counter("preemptions") > preemptions
     flood(client, DEVICE_SLOTS + HOST_SLOTS)
     again = at_once(lambda p: client.complete(p, 100), prompts)
     assert [answer.text for answer in again] == expected
