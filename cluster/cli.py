@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 from rich.console import Console
@@ -138,6 +138,36 @@ def soak(
     lines = (f"{name.replace('_', ' '):<20}{value}" for name, value in fields.items() if value is not None)
     typer.echo(json.dumps(fields, indent=2) if as_json else "\n".join(lines))
     raise typer.Exit(0 if report.passed else 1)
+
+
+@app.command()
+def replay(
+    trace: Annotated[Path, typer.Argument(help="A Mooncake-format trace.", show_default=False)],
+    capacity_tokens: Annotated[int, typer.Option(min=1, metavar="N", help="The cache of each replica.")],
+    replicas: Annotated[int, typer.Option(min=1, max=1024, help="How many engines to simulate.")] = 1,
+    policy: Annotated[Literal["cost", "round-robin", "least-load"], typer.Option(help="Routing.")] = "cost",
+    eviction: Annotated[Literal["adaptive", "lru"], typer.Option(help="Within a priority.")] = "adaptive",
+    tokens_per_block: Annotated[int, typer.Option(min=1, max=4096, help="Of the trace's hash_ids.")] = 512,
+    prefill_tokens_per_s: Annotated[int, typer.Option(min=1, help="Of one replica.")] = 8000,
+    fetch_tokens_per_s: Annotated[int, typer.Option(min=0, help="From a peer. 0: never fetch.")] = 80000,
+    as_json: _Json = False,
+    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw a PNG, SVG or PDF.")] = None,
+) -> None:
+    """Run a trace through the real router, index and cache on simulated time, to size a cluster."""
+    from cluster.replay.command import run
+    from cluster.replay.replica import Setup
+
+    setup = Setup(
+        replicas,
+        capacity_tokens,
+        policy,
+        eviction,
+        tokens_per_block,
+        prefill_tokens_per_s,
+        fetch_tokens_per_s,
+    )
+    with _refusing(ValueError, OSError):
+        run(trace, setup, as_json=as_json, plot_path=plot)
 
 
 def main() -> None:

@@ -140,8 +140,6 @@ class Ledger:
 
     def _note(self, replica: _Replica, note: Note, now: float) -> None:
         page, record = note.page, self._current(note.page, now)
-        if note.kind == NoteKind.HOLD and page in replica.holds:
-            return  # A cache answers a verdict with a hold. Answering that in turn would never end.
         priority = record.priority if note.priority is None else note.priority
         if note.kind == NoteKind.CLAIM:
             self._records[page] = _Record(priority, note.duration_s)

@@ -31,7 +31,6 @@ class Booking:
 class Load:
     def __init__(self, assigned_tokens: int) -> None:
         self.assigned_tokens = assigned_tokens
-        self.failed_at = -inf
         self.requests = 0  # Running or waiting, from any ingress.
         self._promised: dict[Key, Booking] = {}  # Blocks that the mirror may not show yet.
         self._prefilling: dict[Booking, None] = {}  # Oldest first.
@@ -75,18 +74,13 @@ class Load:
         booking.first_token_at = now
         self._decoding.add(booking)
 
-    def cancel(self, booking: Booking, now: float) -> None:
-        """Undo the booking of a request that has had no token. It is taken to have left nothing."""
-        self._stop_prefilling(booking, now)
-        self._withdraw(booking)
-        self.requests -= 1
-
     def end(self, booking: Booking, now: float) -> None:
+        """A request that ends before its first token is taken to have left nothing."""
         if booking in self._prefilling:
-            self.cancel(booking, now)
-        else:
-            self._decoding.remove(booking)
-            self.requests -= 1
+            self._stop_prefilling(booking, now)
+            self._withdraw(booking)
+        self._decoding.discard(booking)
+        self.requests -= 1
         booking.ended_at = now
         self._ended.append(booking)
         while self._ended and (len(self._ended) > _MAX_ENDED or len(self._promised) > _MAX_PROMISED_BLOCKS):

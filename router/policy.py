@@ -70,6 +70,7 @@ class Router:
         self._groups = groups
         self._peer_fetch = peer_fetch and policy == "cost"
         self._loads: dict[str, Load] = {}
+        self._suspects: dict[str, float] = {}  # When each failed.
         self._version = -1
         self._typical = typical_costs(())
         self._costs: dict[str, Costs] = {}
@@ -86,21 +87,21 @@ class Router:
         max_tokens: int = 1,
         store: bool = True,
         among: Collection[str] | None = None,
-        exclude: Collection[str] = (),
     ) -> Route:
         """Rank the replicas, and book the request on the first.
 
         `keys` are the prompt's whole blocks; pass none if the request cannot reuse. `store` is whether it
-        leaves its pages behind. `among` names the live replicas, for a caller that knows better than the mirror.
+        leaves its pages behind. `among` names the candidates, if they are not all that the mirror knows.
         """
-        names = [name for name in (self._mirror.replicas if among is None else among) if name not in exclude]
+        names = list(self._mirror.replicas if among is None else among)
         if not names:
             return Route(())
         self._refresh(names, now)
         matches = self._match(keys)
         held = {name: self._loads[name].promised(keys, matches.get(name, _NO_MATCH).blocks) for name in names}
-        peer = max(names, key=lambda name: 0 if self._is_suspect(name) else held[name][0])
-        peer_blocks = 0 if self._is_suspect(peer) else held[peer][0]
+        peer_blocks, peer = max(
+            ((held[name][0], name) for name in names if name not in self._suspects), default=(0, "")
+        )
         source = matches.get(peer, _NO_MATCH)._replace(blocks=peer_blocks if self._peer_fetch else 0)
         offers = [
             self._offer(name, matches.get(name, _NO_MATCH), held[name][1], source, prompt_tokens, now)
@@ -126,16 +127,11 @@ class Router:
             _booking=booking,
         )
 
-    def first_token(self, route: Route, now: float, replica: str | None = None) -> None:
-        """`replica` is the one that answered, in case it is not the first of the route."""
+    def first_token(self, route: Route, now: float) -> None:
+        """Only the first call for a route counts."""
         booking = route._booking
         if booking is None or booking.ended_at < inf or booking.first_token_at < inf:
             return
-        if replica is not None and replica != booking.replica:
-            self._loads[booking.replica].cancel(booking, now)
-            self._refresh([replica], now)
-            booking.replica = replica
-            self._loads[replica].book(booking)
         self._loads[booking.replica].first_token(booking, now)
 
     def finish(self, route: Route, now: float) -> None:
@@ -150,7 +146,7 @@ class Router:
     def fail(self, route: Route, now: float) -> None:
         """The request's replica has failed. It ranks last until it is heard from again."""
         if route._booking is not None and route._booking.ended_at == inf:
-            self._loads[route._booking.replica].failed_at = now
+            self._suspects[route._booking.replica] = now
         self.finish(route, now)
 
     def _refresh(self, names: list[str], now: float) -> None:
@@ -164,6 +160,11 @@ class Router:
         self._version = self._mirror.version
         self._typical = typical = typical_costs([view.status.speeds for view in views.values()])
         self._costs = {name: busy_costs(view.status.speeds, typical) for name, view in views.items()}
+        self._suspects = {
+            name: failed_at
+            for name, failed_at in self._suspects.items()
+            if (views[name].status_at <= failed_at if name in views else now < failed_at + _FORGET_REPLICA_S)
+        }
         for name, load in list(self._loads.items()):
             if name not in views and name not in names and load.unused_since(now - _FORGET_REPLICA_S):
                 del self._loads[name]
@@ -177,13 +178,6 @@ class Router:
             others = self._mirror.match(keys, group)
             matches = {name: min(match, others[name]) for name, match in matches.items() if name in others}
         return matches
-
-    def _is_suspect(self, name: str) -> bool:
-        failed_at = self._loads[name].failed_at
-        if failed_at == -inf:
-            return False
-        view = self._mirror.replicas.get(name)
-        return view is None or view.status_at <= failed_at
 
     def _offer(
         self, name: str, match: Match, hit_blocks: int, source: Match, prompt_tokens: int, now: float
@@ -214,8 +208,8 @@ class Router:
                 # It starts only when others end, and they end at a rate of `batch` in one decoding time.
                 delay_s += self._decode_s * (max(0, load.requests - batch) + 1) / min(batch, load.requests)
         # Work counts twice: this request waits for it, and so does the next one on that replica.
-        cost_s = round(delay_s + 2 * work_s, 9)
-        suspect = self._is_suspect(name)
+        cost_s = delay_s + 2 * work_s
+        suspect = name in self._suspects
         return _Offer(
             suspect, cost_s, evicts, load.assigned_tokens, name, delay_s, work_s, hit_blocks, reused_blocks
         )

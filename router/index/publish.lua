@@ -3,7 +3,7 @@ local me, session, number, packed_moves, packed_notes, status =
 local MINE, PAGES, HOLDS, DUE, SENT, LOG =
   key('replica', me), key('pages', me), key('holds', me), key('due', me), key('sent', me), key('log', me)
 local REMOVED, COMPUTED = 3, 4
-local CLAIM, HOLD, RELEASE, SEED = 0, 1, 2, 3
+local CLAIM, RELEASE, SEED = 0, 2, 3
 local NOTE = '<Bc' .. PAGE_ID_BYTES .. 'bdd'
 local REFUSED = {0, {}, {}}
 
@@ -54,8 +54,6 @@ local function apply_move(state, code)
 end
 
 local function apply_note(state, note)
-  -- A cache answers a verdict with a hold. Answering that in turn would never end.
-  if note.kind == HOLD and state.holds[me] then return end
   local priority = note.priority == NONE and current(state.record) or note.priority
   if note.kind == CLAIM then
     state.record = struct.pack(RECORD, priority, note.duration, NONE)

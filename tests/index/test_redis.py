@@ -1,0 +1,130 @@
+"""What only the Redis store has to get right."""
+
+import asyncio
+import random
+import shutil
+import subprocess
+import time
+
+import pytest
+import redis
+
+from cluster.local.processes import free_port
+from router.index import EmbeddedStore, RedisStore
+from router.records import BATCH_ITEMS, COMPUTED, LOG_BATCHES, REMOVED
+from tests.index.writers import Writer, claim, computed, hold, page, release, seed
+
+
+@pytest.fixture
+async def store(redis_process, request):
+    opened = RedisStore(redis_process.url, request.node.name)
+    yield opened
+    await opened.close()
+
+
+@pytest.fixture
+def client(redis_process):
+    with redis.Redis.from_url(redis_process.url, decode_responses=True) as opened:
+        opened.flushall()
+        yield opened
+
+
+def outline(retention):
+    return retention.priority, retention.duration_s, retention.expires_in_s is None
+
+
+@pytest.mark.parametrize("number", range(4))
+async def test_random_batches_give_the_same_answers_as_the_embedded_store(store, number):
+    rng, twin = random.Random(number), EmbeddedStore()
+    pages = [page(name) for name in range(6)]
+    writers = {name: Writer(store, name) for name in "abc"}
+
+    def item():
+        target, priority, duration_s = rng.choice(pages), rng.choice([10, 35, 80]), rng.choice([None, 900.0])
+        return rng.choice(
+            [
+                (target, rng.choice([0, 1, 2, REMOVED, COMPUTED])),
+                claim(target, rng.choice([None, priority]), duration_s),
+                seed(target, priority, duration_s, duration_s and rng.choice([None, 600.0])),
+                hold(target),
+                release(target),
+            ]
+        )
+
+    for step in range(300):
+        name = rng.choice("abc")
+        if rng.random() < 0.03:
+            writers[name] = Writer(store, name, f"session {step}")
+        batch = writers[name].batch(*(item() for _ in range(rng.randrange(6))))
+        answers = []
+        for each in (store, twin):
+            verdicts = (await each.publish(batch)).verdicts
+            entries = [(entry.holders, outline(entry.retention)) for entry in await each.describe(pages)]
+            answers.append(({target: outline(verdict) for target, verdict in verdicts.items()}, entries))
+        assert answers[0] == answers[1], step
+
+
+async def test_two_deployments_share_a_redis_under_versioned_keys_that_expire(redis_process, client):
+    first, second = RedisStore(redis_process.url, "a"), RedisStore(redis_process.url, "a}:pages")
+    await Writer(first, "r").send(computed(page(0)), claim(page(0), 80))
+    assert await second.read({}) == []
+    assert (await second.describe([page(0)]))[0].holders == {}
+    assert client.keys()
+    assert all(key.startswith("saltern:v1:{a}:") and client.ttl(key) > 0 for key in client.keys())
+    await first.close()
+    await second.close()
+
+
+async def test_memory_levels_off_as_pages_come_and_go(store, client):
+    writer, sizes = Writer(store, "a"), []
+    for turn in range(3 * LOG_BATCHES):
+        new, old = page(turn), page(turn - 8)
+        await writer.send(computed(new), (old, REMOVED), claim(new, 80, 60.0), release(new))
+        if turn % LOG_BATCHES == LOG_BATCHES - 1:
+            sizes.append(sum(client.memory_usage(key, samples=0) for key in client.keys()))
+    assert sizes[2] < 1.1 * sizes[1]
+
+
+async def test_the_records_of_a_departed_replica_are_swept_away(store, client):
+    pages = [page(number) for number in range(BATCH_ITEMS)]
+    await Writer(store, "a").send(*((each, 0) for each in pages), *(seed(each, 80) for each in pages))
+    await store.leave("a")
+    assert client.keys("*retention")
+    survivor = Writer(store, "b")
+    for _ in range(10):
+        await survivor.send()
+    assert sorted(key.split("}:")[1] for key in client.keys()) == ["leases", "replica:b"]
+
+
+async def test_pages_that_redis_evicted_are_noticed(store, client):
+    writer = Writer(store, "a")
+    await writer.send(computed(page(0)))
+    client.delete(*client.keys("*pages:a"))
+    assert not (await store.publish(writer.batch())).accepted
+
+
+@pytest.mark.skipif(shutil.which("openssl") is None, reason="needs openssl to make a certificate")
+async def test_the_url_carries_a_password_and_tls(tmp_path):
+    key, certificate, port = tmp_path / "key.pem", tmp_path / "certificate.pem", free_port()
+    request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
+    options = ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate]
+    subprocess.run([*request.split(), *options], check=True, capture_output=True)
+    command = f"redis-server --bind 127.0.0.1 --port 0 --tls-port {port} --tls-auth-clients no"
+    options = ["--requirepass", "p@ss", "--tls-key-file", key, "--tls-cert-file", certificate, "--save", ""]
+    right, wrong = (
+        RedisStore(f"rediss://:{password}@127.0.0.1:{port}?ssl_ca_certs={certificate}", "tls")
+        for password in ("p%40ss", "other")
+    )
+    with subprocess.Popen([*command.split(), *options], stdout=subprocess.DEVNULL) as server:
+        try:
+            deadline = time.monotonic() + 10
+            while isinstance((await asyncio.gather(right.read({}), return_exceptions=True))[0], Exception):
+                assert time.monotonic() < deadline
+                await asyncio.sleep(0.05)
+            assert page(0) in await Writer(right, "a").send(computed(page(0)), claim(page(0), 80))
+            with pytest.raises(redis.AuthenticationError):
+                await wrong.read({})
+        finally:
+            await right.close()
+            await wrong.close()
+            server.kill()

@@ -1,0 +1,185 @@
+import pickle
+from collections import Counter, deque
+
+import pytest
+
+from kvcache import Tier
+from router.policy import Fetch
+from router.records import REMOVED
+from router.status import Speeds
+from tests.sim.cluster_parts import status
+from tests.unit.router.kit import Ingress, keys_of
+
+P = keys_of(64)
+
+
+def speeds(compute=500.0, **loads):
+    return Speeds(0.02, compute, loads)
+
+
+def test_ten_salts_spread_and_each_hits_at_once_before_the_index_has_heard_of_it():
+    ingress = Ingress()
+    ingress.hear(a=status(speeds=speeds(900.0)), b=status(speeds=speeds(300.0)))
+    homes = Counter()
+    for salt in "0123456789":
+        first, second = ingress.serve(keys_of(3, salt)), ingress.serve(keys_of(3, salt))
+        assert (first.hit_blocks, second.hit_blocks, second.replicas[0]) == (0, 3, first.replicas[0])
+        homes[first.replicas[0]] += 1
+    assert homes == {"a": 5, "b": 5}
+
+
+def test_a_status_that_still_shows_a_finished_request_does_not_drive_its_successor_away():
+    ingress = Ingress(peer_fetch=False)
+    first = ingress.serve(P)
+    ingress.hear(age_s=0.3, **{first.replicas[0]: status(running=1, queued_tokens=100_000)})
+    assert ingress.route(P).replicas[0] == first.replicas[0]
+
+
+def test_the_queue_of_another_ingress_counts():
+    ingress = Ingress(peer_fetch=False)
+    ingress.store("a", P)
+    ingress.hear(a=status(running=2, queued_tokens=500))
+    assert ingress.serve(P, store=False).replicas[0] == "a"
+    ingress.now += 1
+    ingress.hear(a=status(running=9, queued_tokens=9000))
+    route = ingress.route(P)
+    assert (route.replicas, route.routed_away, route.fetch) == (("b", "a"), True, None)
+
+
+def test_a_burst_on_a_new_prefix_is_computed_once():
+    ingress = Ingress("abcd")
+    routes = [ingress.route(keys_of(64, suffix=[user] * 20)) for user in range(8)]
+    assert len({route.replicas[0] for route in routes}) == 1
+    assert [route.hit_blocks for route in routes] == [0] + [64] * 7
+
+
+def test_a_burst_of_long_questions_does_not_all_queue_behind_one_prefix():
+    ingress = Ingress("abcd")
+    ingress.store("a", keys_of(8))
+    homes = Counter(ingress.route(keys_of(8, suffix=[user] * 1000)).replicas[0] for user in range(16))
+    assert homes == dict.fromkeys("abcd", 4)
+
+
+@pytest.mark.parametrize("peer_fetch", [False, True])
+def test_a_hot_prefix_spreads_to_every_replica(peer_fetch):
+    ingress, decoding, homes = Ingress("abcd", peer_fetch=peer_fetch), deque(), []
+    ingress.store("a", P)
+    for _ in range(120):
+        decoding.append(route := ingress.route(P, max_tokens=64))
+        homes.append(route.replicas[0])
+        ingress.now += 0.25
+        ingress.router.first_token(route, ingress.now)
+        if len(decoding) > 8:
+            ingress.router.finish(decoding.popleft(), ingress.now)
+    assert homes[:2] == ["a", "a"]
+    assert min(Counter(homes[-40:])[name] for name in "abcd") >= 5
+
+
+@pytest.mark.parametrize(("disk_tokens_per_s", "best"), [(50_000.0, "a"), (600.0, "b")])
+def test_a_long_match_on_disk_beats_a_short_one_on_the_device_only_if_the_disk_is_fast(
+    disk_tokens_per_s, best
+):
+    ingress = Ingress(peer_fetch=False)
+    ingress.hear(a=status(speeds=speeds(disk=disk_tokens_per_s)))
+    ingress.store("a", P, Tier.DISK)
+    ingress.store("b", P[:32])
+    assert ingress.route(P).replicas[0] == best
+
+
+@pytest.mark.parametrize(("peer_tokens_per_s", "fetch"), [(9000.0, Fetch("a", range(4, 64))), (400.0, None)])
+def test_pages_are_fetched_from_a_busy_peer_only_if_that_beats_computing(peer_tokens_per_s, fetch):
+    ingress = Ingress()
+    ingress.store("a", P)
+    ingress.store("b", P[:4])
+    ingress.hear(a=status(running=9, queued_tokens=9000), b=status(speeds=speeds(peer=peer_tokens_per_s)))
+    route = ingress.route(P)
+    assert (route.replicas[0], route.hit_blocks, route.fetch, route.routed_away) == ("b", 4, fetch, not fetch)
+
+
+def test_pages_that_are_still_being_computed_are_not_fetched():
+    ingress = Ingress()
+    ingress.route(keys_of(64, suffix=[0] * 8000))
+    route = ingress.route(P)
+    assert (route.hit_blocks, route.fetch) == (0, None)
+
+
+@pytest.mark.parametrize("worse", [status(running=3), status(free=10, evictable=9990)])
+def test_decode_load_and_free_memory_count(worse):
+    ingress = Ingress()
+    ingress.hear(a=worse)
+    assert ingress.route(P).replicas == ("b", "a")
+
+
+@pytest.mark.parametrize("full", [status(running=4, max_batch_size=4), status(running=1, free=0)])
+def test_a_full_replica_costs_the_wait_for_a_request_to_end(full):
+    ingress = Ingress(peer_fetch=False)
+    ingress.finish(ingress.route([]), decode_s=600)
+    ingress.store("a", P[:16])
+    ingress.now += 1
+    ingress.hear(a=full)
+    assert ingress.route(P).replicas[0] == "b"
+
+
+def test_a_hit_needs_every_layer_group():
+    ingress = Ingress(groups=2, peer_fetch=False)
+    ingress.store("a", P)
+    ingress.store("b", P[:20])
+    ingress.store("b", P[:10], group=1)
+    route = ingress.route(P)
+    assert (route.replicas[0], route.hit_blocks) == ("b", 10)
+
+
+def test_a_failed_replica_ranks_last_and_is_no_peer_until_it_is_heard_again():
+    ingress = Ingress()
+    ingress.store("a", P)
+    ingress.router.fail(ingress.route(P), ingress.now)
+    ingress.hear(age_s=1)
+    route = ingress.serve(P, store=False)
+    assert (route.replicas, route.fetch) == (("b", "a"), None)
+    ingress.hear()
+    assert ingress.route(P).replicas == ("a", "b")
+
+
+def test_a_remembered_choice_gives_way_to_the_index():
+    ingress = Ingress()
+    home = ingress.serve(P).replicas[0]
+    ingress.store(home, P, REMOVED)
+    ingress.now += 2
+    ingress.hear()
+    assert ingress.route(P).hit_blocks == 0
+
+
+def test_a_request_that_was_given_up_before_its_first_token_is_forgotten():
+    ingress = Ingress()
+    ingress.router.finish(ingress.route(P), ingress.now)
+    assert ingress.route(P).hit_blocks == 0
+
+
+def test_routing_goes_on_with_an_empty_mirror():
+    ingress = Ingress("")
+    assert ingress.route(P).replicas == ()
+    first, second = ingress.serve(P, among="xy"), ingress.serve(P, among="xy")
+    assert (second.replicas[0], second.hit_blocks) == (first.replicas[0], 64)
+
+
+def test_the_baselines_ignore_prefixes():
+    turns, least = Ingress("abc", "round-robin"), Ingress("abc", "least-load")
+    for ingress in (turns, least):
+        ingress.store("a", P)
+        ingress.hear(a=status(running=5), b=status(running=2))
+    assert "".join(turns.route(P).replicas[0] for _ in range(6)) == "abcabc"
+    assert Counter(least.route(P).replicas[0] for _ in range(6)) == {"c": 4, "b": 2}
+
+
+def test_memory_levels_off_even_while_the_index_is_away(monkeypatch):
+    monkeypatch.setattr("router.load._MAX_ENDED", 50)
+    monkeypatch.setattr("router.policy._MAX_REMEMBERED", 50)
+    ingress, sizes = Ingress(), []
+    for number in range(1200):
+        keys = keys_of(4, str(number))
+        ingress.serve(keys)
+        for route in [ingress.route(keys), ingress.route(keys)]:
+            ingress.finish(route)
+        if number % 400 == 399:
+            sizes.append(len(pickle.dumps({**vars(ingress.router), "_mirror": None})))
+    assert sizes[2] < 1.1 * sizes[0]
