@@ -1,9 +1,10 @@
 """What an engine is asked and what it answers, in tokens. All of it is plain data that crosses processes."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
+from kvcache.keys import Chain, namespace_key, public_prefix
 from kvcache.retention import KvCacheRetentionConfig
 
 FinishReason = Literal["stop", "length"]
@@ -69,6 +70,11 @@ class CachePolicy:
     store: bool = True
     retention: KvCacheRetentionConfig | None = None
     tenant: str = ""
+    public_tokens: int = 0  # How many leading tokens of the prompt the operator has declared public.
+
+    def chain(self, fingerprint: str, tokens_per_block: int, tokens: Sequence[int]) -> Chain:
+        public = public_prefix(fingerprint, min(self.public_tokens, len(tokens)) // tokens_per_block)
+        return Chain(namespace_key(fingerprint, self.tenant, self.salt), tokens_per_block, tokens, public)
 
 
 @dataclass(frozen=True, slots=True)

@@ -72,7 +72,7 @@ class Claims:
             if page.refs:
                 continue
             if page.duration_s is not None and page.published:
-                self._set(page, Retention(page.priority, page.duration_s, page.duration_s))
+                self._set(page, Retention(page.priority, page.duration_s, page.duration_s, page.renewing))
             if held and page in held:
                 self._note(page, RetentionNote("release", page.group, page.key))
             if not page.locks:
@@ -117,16 +117,20 @@ class Claims:
         self._stale_files.clear()
 
     def _apply(self, page: Page, claim: Claim, order: int) -> None:
-        priority, duration_s = None, page.duration_s
+        priority, duration_s, renewing = None, page.duration_s, page.renewing
         if order >= page.claim_order:
-            page.claim_order, duration_s = order, claim.duration_s
+            page.claim_order = order
+            if not (renewing and claim == PLAIN_USE):
+                duration_s, renewing = claim.duration_s, claim.renewing
         if claim.priority is not None and order >= page.priority_order:
             page.priority_order, priority = order, claim.priority
-        self._set(page, Retention(page.priority if priority is None else priority, duration_s))
-        self._note(page, RetentionNote("claim", page.group, page.key, Claim(priority, duration_s)))
+        self._set(
+            page, Retention(page.priority if priority is None else priority, duration_s, None, renewing)
+        )
+        self._note(page, RetentionNote("claim", page.group, page.key, Claim(priority, duration_s, renewing)))
 
     def _set(self, page: Page, retention: Retention) -> None:
-        old, (page.priority, page.duration_s, left_s) = page.priority, retention
+        old, (page.priority, page.duration_s, left_s, page.renewing) = page.priority, retention
         page.deadline = None if left_s is None else self._ledger.now + left_s
         if page.deadline is not None:
             self._count_down(page, page.deadline)

@@ -69,6 +69,11 @@ class Settings(BaseModel):
         return data
 
 
+class ConnectorConfig(Settings):
+    import_path: str = Field(pattern=r"^[\w.]+:\w+$")  # module:name, which is called with `args`.
+    args: dict[str, Any] = Field(default_factory=dict)
+
+
 class KvCacheConfig(Settings):
     """The `kv_cache` section. Sizes are per replica."""
 
@@ -84,6 +89,7 @@ class KvCacheConfig(Settings):
     pool_ratio: list[PositiveFloat] | None = None
     enable_block_reuse: bool = True
     eviction: Literal["adaptive", "lru"] = "adaptive"
+    connector: ConnectorConfig | None = None
     event_buffer_size: PositiveInt = 65536
     copy_timeout_s: PositiveFloat = 30.0
     shutdown_flush_s: float = Field(10.0, ge=0)

@@ -6,6 +6,7 @@ Each errand is a generator that the cache resumes whenever time advances, and th
 from collections import Counter
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -13,13 +14,14 @@ from numpy.typing import NDArray
 
 from kvcache.carrier import Carrier, Move
 from kvcache.claims import Claims
+from kvcache.eviction import Ceiling
 from kvcache.keys import Key
 from kvcache.ledger import Ledger, header_of
 from kvcache.loading import Loader
-from kvcache.offload import Ceiling, Offloader
+from kvcache.offload import Offloader
 from kvcache.page import NO_SLOT, Busy, Page
 from kvcache.quota import MemoryPlan
-from kvcache.retention import MAX_PRIORITY
+from kvcache.retention import MAX_PRIORITY, Retention
 from kvcache.tiers import Tier
 from kvcache.transfers import PageHeader
 
@@ -29,6 +31,8 @@ _FLUSH_BYTES = 32 << 20
 
 Result = TypeVar("Result")
 Steps = Generator[None, None, Result]
+# Writes pages into their slots, and gives the retention of each, or None where that failed.
+Fill = Callable[[list[PageHeader], list[Page]], Steps[list[Retention | None]]]
 
 
 @dataclass(slots=True)
@@ -130,33 +134,43 @@ class Errands:
         return PageBundle(list(keys[: len(blocks)]), headers, data)
 
     def import_(self, bundle: PageBundle, urgent: bool) -> Steps[int]:
-        ledger = self._ledger
-        arrivals = list(zip(bundle.headers, self._parts(bundle.headers, bundle.data), strict=True))
-        if not arrivals:
-            return 0
-        trees, first = ledger.trees, arrivals[0][0]
-        known = [page for tree in trees for page in reversed(list(tree.ancestors(first.parent)))]
-        known += [page for header, _ in arrivals if (page := trees[header.group].pages.get(header.key))]
-        priority = MAX_PRIORITY if urgent else max(header.retention.priority for header, _ in arrivals)
+        parts = dict(zip(bundle.headers, self._parts(bundle.headers, bundle.data), strict=True))
+
+        def fill(headers: list[PageHeader], pages: list[Page]) -> Steps[list[Retention | None]]:
+            pairs = zip(headers, pages, strict=True)
+            failed = yield from self._copy(
+                [Move(page, None, Tier.DEVICE, page.slot, parts[h]) for h, page in pairs]
+            )
+            return [None if failed else header.retention for header in headers]
+
+        dearest = max((header.retention.priority for header in bundle.headers), default=0)
+        yield from self.take_in(bundle.headers, MAX_PRIORITY if urgent else dearest, fill)
+        return len(self._leading(bundle.keys))
+
+    def take_in(self, headers: list[PageHeader], priority: int, fill: Fill) -> Steps[None]:
+        """Give device slots to pages from outside, heads first, at the cost of pages up to `priority`."""
+        if not headers:
+            return
+        ledger, trees = self._ledger, self._ledger.trees
+        known = [page for tree in trees for page in reversed(list(tree.ancestors(headers[0].parent)))]
+        known += [page for header in headers if (page := trees[header.group].pages.get(header.key))]
         ceiling = self._shield(known, priority)
-        while arrivals := [each for each in arrivals if each[0].key not in trees[each[0].group].pages]:
-            if self._slots_are_scarce():
-                break
-            self._offloader.make_room(Counter(ledger.device[header.group] for header, _ in arrivals), ceiling)
-            moves = []
-            for header, part in arrivals:
-                if not (pool := ledger.device[header.group]).free:
-                    break
-                moves.append(Move(Page(header.group, header.owner), None, Tier.DEVICE, pool.take(), part))
-            if moves:
-                failed = yield from self._copy(moves)
-                self._receive(moves, [header for header, _ in arrivals], failed)
-                arrivals = [] if failed else arrivals[len(moves) :]
+        while (headers := list(filter(self._welcome, headers))) and not self._slots_are_scarce():
+            wanted = Counter(ledger.device[header.group] for header in headers)
+            self._offloader.make_room(wanted, ceiling, headers[-1].owner.tenant)
+            pages = []
+            for header in takewhile(lambda header: ledger.device[header.group].free, headers):
+                pages.append(page := Page(header.group, header.owner))
+                page.slot = ledger.device[header.group].take(page)
+            if pages:
+                retentions = yield from fill(headers[: len(pages)], pages)
+                for page, header, retention in zip(pages, headers, retentions, strict=False):
+                    self._receive(page, header, retention)
+                headers = [] if None in retentions else headers[len(pages) :]
             elif self._carrier.busy:
                 yield
             else:
-                break
-        return len(self._leading(bundle.keys))
+                return
 
     def flush(self) -> Steps[None]:
         """Copy what is worth keeping to disk, the dearest first, so that a deadline costs the least."""
@@ -216,14 +230,16 @@ class Errands:
             yield
         return outcome[0]
 
-    def _receive(self, moves: list[Move], headers: list[PageHeader], failed: set[int]) -> None:
+    def _welcome(self, header: PageHeader) -> bool:
         ledger = self._ledger
-        for (page, _, _, slot, _), header in zip(moves, headers, strict=False):
-            if failed or header.key in ledger.trees[page.group].pages:
-                ledger.device[page.group].give(slot)
-                continue
-            page.tier, page.slot, page.stamp = Tier.DEVICE, slot, next(ledger.stamps)
-            page.priority = header.retention.priority
-            ledger.publish(page, header.key, header.parent, None, computed=False)
-            self._claims.inherit(page, header.retention)
-            self._carrier.counters["imports"] += 1
+        return header.key not in ledger.trees[header.group].pages and not ledger.just_purged(header.owner)
+
+    def _receive(self, page: Page, header: PageHeader, retention: Retention | None) -> None:
+        ledger = self._ledger
+        if retention is None or not self._welcome(header):
+            ledger.device[page.group].give(page.slot)
+            return
+        page.tier, page.stamp, page.priority = Tier.DEVICE, next(ledger.stamps), retention.priority
+        ledger.publish(page, header.key, header.parent, None, computed=False)
+        self._claims.inherit(page, retention)
+        self._carrier.counters["imports"] += 1

@@ -8,8 +8,11 @@ from kvcache.adaptive import Cohort
 from kvcache.page import Page
 
 _SLACK = 256
-_NO_CEILING = (inf, inf)
 _UNSORTED = -1  # The lane of pages that have no cohort to go by.
+
+# Only pages with a (rank, stamp) below this may be displaced.
+Ceiling = tuple[float, float]
+ANY_PAGE: Ceiling = (inf, inf)
 
 Appraisal = Callable[[Cohort], float]
 
@@ -32,7 +35,7 @@ class EvictionQueue:
             self._heap = sorted({entry for entry in self._heap if self._current(entry)})
             self._sweep_at = 2 * len(self._heap) + _SLACK
 
-    def peek(self, ceiling: tuple[float, float] = _NO_CEILING) -> Page | None:
+    def peek(self, ceiling: Ceiling = ANY_PAGE) -> Page | None:
         """The next page to leave, of those whose rank and stamp are below `ceiling`."""
         while self._heap and not self._current(self._heap[0]):
             heapq.heappop(self._heap)
@@ -65,7 +68,7 @@ class AdaptiveQueue:
         if self._leaving and (page.cohort, page.rank) != self._leaving[1:]:
             self._leaving = None
 
-    def peek(self, ceiling: tuple[float, float] = _NO_CEILING) -> Page | None:
+    def peek(self, ceiling: Ceiling = ANY_PAGE) -> Page | None:
         """The next page to leave, of those whose rank and stamp are below `ceiling`."""
         if self._leaving:
             page = self._lanes[self._leaving[0]].peek(ceiling)
@@ -87,3 +90,6 @@ class AdaptiveQueue:
     def _order(self, page: Page) -> tuple[int, float, int]:
         assert page.cohort is not None
         return page.rank, self._appraise(page.cohort), page.stamp
+
+
+Queue = EvictionQueue | AdaptiveQueue

@@ -31,6 +31,16 @@ def tenant_key(tenant: str) -> Key:
     return blake2b(tenant.encode("utf-8", "surrogatepass"), digest_size=KEY_BYTES, person=b"tenant").digest()
 
 
+class Scope(NamedTuple):
+    """A tenant's pages under one namespace, or under all."""
+
+    tenant: Key
+    namespace: Key | None = None
+
+    def covers(self, owner: "Owner") -> bool:
+        return owner.tenant == self.tenant and self.namespace in (None, owner.namespace)
+
+
 class Owner(NamedTuple):
     """Whose a page is, by digests that may be stored and sent."""
 
@@ -38,13 +48,38 @@ class Owner(NamedTuple):
     namespace: Key
 
 
+PUBLIC_TENANT = bytes(KEY_BYTES)
+
+
+class PublicPrefix(NamedTuple):
+    """The leading blocks of a chain that every tenant and salt shares."""
+
+    root: Key
+    blocks: int
+
+
+NO_PUBLIC_PREFIX = PublicPrefix(b"", 0)
+
+
+def public_prefix(fingerprint: str, blocks: int) -> PublicPrefix:
+    root = blake2b(namespace_key(fingerprint), digest_size=KEY_BYTES, person=b"public").digest()
+    return PublicPrefix(root, blocks)
+
+
 class Chain:
     """A growing token sequence, with the key of each of its whole blocks."""
 
-    __slots__ = ("blocks", "keys", "root", "tail", "tokens_per_block")
+    __slots__ = ("blocks", "keys", "public", "root", "tail", "tokens_per_block")
 
-    def __init__(self, root: Key, tokens_per_block: int, tokens: Sequence[int] = ()) -> None:
+    def __init__(
+        self,
+        root: Key,
+        tokens_per_block: int,
+        tokens: Sequence[int] = (),
+        public: PublicPrefix = NO_PUBLIC_PREFIX,
+    ) -> None:
         self.root = root
+        self.public = public
         self.tokens_per_block = tokens_per_block
         self.keys: list[Key] = []
         self.blocks: list[bytes] = []  # The encoded tokens of each whole block.
@@ -66,25 +101,30 @@ class Chain:
 
     def extend_blocks(self, blocks: Iterable[bytes]) -> None:
         """Append whole blocks by their contents. A trace, which has no tokens, passes its block ids."""
-        key = self.parent_key(len(self.keys))
         for block in blocks:
-            key = digest(key + block)
-            self.keys.append(key)
+            self.keys.append(digest(self.parent_key(len(self.keys)) + block))
             self.blocks.append(block)
 
     def copy(self) -> "Chain":
-        twin = Chain(self.root, self.tokens_per_block)
+        twin = Chain(self.root, self.tokens_per_block, public=self.public)
         twin.keys, twin.blocks, twin.tail = self.keys.copy(), self.blocks.copy(), self.tail
         return twin
 
     def parent_key(self, block: int) -> Key:
-        return self.keys[block - 1] if block else self.root
+        if not block:
+            return self.public.root if self.public.blocks else self.root
+        if block == self.public.blocks:  # A root of its own, so that tenants' blocks are never siblings.
+            return blake2b(
+                self.root + self.keys[block - 1], digest_size=KEY_BYTES, person=b"private"
+            ).digest()
+        return self.keys[block - 1]
 
     def key_at(self, tokens: int) -> Key:
         """The key of a page that ends after `tokens` tokens, inside a block or not."""
         block, rest = divmod(tokens, self.tokens_per_block)
-        parent = self.parent_key(block)
-        return digest(parent + self.encoded(block)[: rest * TOKEN_BYTES]) if rest else parent
+        if rest:
+            return digest(self.parent_key(block) + self.encoded(block)[: rest * TOKEN_BYTES])
+        return self.keys[block - 1] if block else self.root
 
     def encoded(self, block: int) -> bytes:
         """The tokens of a block, which may be the unfinished last one."""

@@ -1,9 +1,10 @@
 """One sequence's hold on the cache, from its hit to its release."""
 
 from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from kvcache.keys import Chain
+from kvcache.keys import Chain, Scope
 from kvcache.loading import Loader
 from kvcache.matching import Hit
 from kvcache.pool import Pool
@@ -23,7 +24,13 @@ class Lessor:
     loader: Loader
     pools: list[Pool]  # Of the device.
     max_util_for_resume: float
+    on_published: Callable[[Terms], None] | None = None
+    open: set["Lease"] = field(default_factory=set)
     short: set["Lease"] = field(default_factory=set)  # The leases that are waiting for slots.
+
+    def stop_storing(self, scope: Scope) -> None:
+        for lease in self.open:
+            lease._stop_storing(scope)
 
     def may_start(self) -> bool:
         return all(pool.in_use / pool.total <= self.max_util_for_resume for pool in self.pools)
@@ -129,6 +136,7 @@ class Lease:
         self.computed = tokens
         for table in self._tables:
             table.commit(tokens)
+        self._announce()
         self._end_step()
 
     def abort_step(self) -> None:
@@ -164,6 +172,16 @@ class Lease:
             if not self._in_step:
                 self._close()
 
+    def _stop_storing(self, scope: Scope) -> None:
+        if scope.covers(self._terms.owner):
+            for table in self._tables:
+                table.publishes = False
+
+    def _announce(self) -> None:
+        if self._terms.fresh and self._lessor.on_published:
+            self._lessor.on_published(self._terms)
+        self._terms.fresh.clear()
+
     def _end_step(self) -> None:
         was_in_step, self._in_step = self._in_step, False
         if self._released and was_in_step:
@@ -190,8 +208,17 @@ class Lease:
         stored = terms.prompt_tokens <= self.computed and any(table.publishes for table in self._tables)
         if stored and terms.prompt_tokens % terms.chain.tokens_per_block:
             # No page has the key of a prompt's unfinished block, so its loss would leave no ghost.
-            terms.ledger.ghosts.add(terms.chain.key_at(terms.prompt_tokens))
+            terms.ledger.ghosts.add(terms.chain.key_at(terms.prompt_tokens), terms.owner)
         for table in self._tables:
             table.release(0 if self._broken else self.computed, self.running)
+        self._announce()
+        self._lessor.open.discard(self)
         self.running = self._ready = False
         self._lessor.short.discard(self)
+
+
+def beam_priorities(beams: Sequence[Lease], beam: int, group: int = 0) -> list[int | None]:
+    """`Lease.priorities` for an engine that keeps one lease for each beam of a request."""
+    if not 0 <= beam < len(beams):
+        raise IndexError(f"beam {beam} does not exist; there are {len(beams)}")
+    return beams[beam].priorities(group)

@@ -1,11 +1,12 @@
 """Where every page lies and who is using it. Each change of either goes through here."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import count
 
 from kvcache.adaptive import Cohort, ReuseModel
 from kvcache.events import EventLog
-from kvcache.keys import Key
+from kvcache.ghosts import Ghosts
+from kvcache.keys import Key, Owner, Scope
 from kvcache.page import NO_SLOT, Busy, Page
 from kvcache.pool import Pool
 from kvcache.quota import MemoryPlan
@@ -15,33 +16,25 @@ from kvcache.transfers import PageHeader, Storage
 from kvcache.tree import PageTree, unknown_label
 
 _MOST_GHOSTS = 1 << 17
+_MOST_RECENT_PURGES = 1024
+_PURGE_ECHO_S = 60.0
 
 
 def header_of(page: Page, retention: Retention = Retention()) -> PageHeader:  # noqa: B008
     return PageHeader(page.group, page.key, page.parent, page.owner, retention, page.public)
 
 
-class Ghosts:
-    """The keys of recently lost pages, between `capacity` and twice as many."""
-
-    def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
-        self._young: set[Key] = set()
-        self._old: set[Key] = set()
-
-    def add(self, key: Key) -> None:
-        if len(self._young) >= self._capacity:
-            self._young, self._old = set(), self._young
-        self._young.add(key)
-
-    def __contains__(self, key: Key) -> bool:
-        return key in self._young or key in self._old
-
-
 class Ledger:
     """A page's place, key and dependencies change only between `lift` and `settle`."""
 
-    def __init__(self, plan: MemoryPlan, events: EventLog, storage: Storage | None, adaptive: bool) -> None:
+    def __init__(
+        self,
+        plan: MemoryPlan,
+        events: EventLog,
+        storage: Storage | None,
+        adaptive: bool,
+        shares: Mapping[Key, float],
+    ) -> None:
         self.events = events
         self.storage = storage
         self.now = 0.0
@@ -51,10 +44,9 @@ class Ledger:
         self._pools_of: list[dict[Tier, Pool]] = [{} for _ in plan.groups]
         appraise = self._appraise if adaptive else None
         for each in plan.pools:
+            trees = {group: self.trees[group] for group in each.groups}
             for tier in self.tiers:
-                pool = Pool(
-                    tier, each.slots[tier], {group: self.trees[group] for group in each.groups}, appraise
-                )
+                pool = Pool(tier, each.slots[tier], trees, appraise, shares)
                 self.pools[tier].append(pool)
                 for group in each.groups:
                     self._pools_of[group][tier] = pool
@@ -62,6 +54,7 @@ class Ledger:
         slots = sum(pool.total for pools in self.pools.values() for pool in pools)
         self.ghosts = Ghosts(min(_MOST_GHOSTS, max(4096, 2 * slots)))
         self.reuse = ReuseModel(slots, plan.tokens_per_block) if adaptive else None
+        self._purged: dict[Scope, float] = {}
         self.stamps = count(1)
         self.early_stamps = count(-(1 << 60))  # For pages that should leave before all others of their rank.
 
@@ -146,7 +139,7 @@ class Ledger:
             assert page.tier is not None
             if not page.partial:
                 self.events.append("removed", page.group, page.key, page.tier, page.priority)
-                self.ghosts.add(page.key)
+                self.ghosts.add(page.key, page.owner)
             self.trees[page.group].remove(page)
             page.published, page.deadline = False, None
             page.key = page.key if page.disk_slot != NO_SLOT else b""  # The file still goes by it.
@@ -158,6 +151,28 @@ class Ledger:
         self.lift(page)
         self._free(page)
         page.lost = True
+
+    def purge(self, scope: Scope) -> int:
+        """Forget a scope's pages and delete their files. Returns how many there were."""
+        pages = [page for tree in self.trees for page in tree.pages.values() if scope.covers(page.owner)]
+        for page in pages:
+            self.forget(page)
+            if page.disk_slot == NO_SLOT or page.busy:
+                continue
+            if page.tier is Tier.DISK:
+                self.lose(page)
+            else:
+                self.drop_file(page)
+        self.ghosts.purge(scope)
+        self._purged = {each: until for each, until in self._purged.items() if until > self.now}
+        if len(self._purged) >= _MOST_RECENT_PURGES:
+            scope = Scope(scope.tenant)
+        self._purged[scope] = self.now + _PURGE_ECHO_S
+        return len(pages)
+
+    def just_purged(self, owner: Owner) -> bool:
+        """Whether a page that arrives from outside may have set out before a purge."""
+        return any(self._purged.get(scope, 0.0) > self.now for scope in (Scope(*owner), Scope(owner.tenant)))
 
     def move(self, page: Page, tier: Tier, slot: int = NO_SLOT) -> None:
         """Let a page lie in a new memory slot, or on disk alone, and free the memory slot that it had."""

@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Iterable
 
 from kvcache.carrier import Carrier, Move
+from kvcache.eviction import ANY_PAGE, Ceiling
 from kvcache.ledger import Ledger
-from kvcache.offload import ANY_PAGE, Ceiling, Offloader
+from kvcache.offload import Offloader
 from kvcache.page import Busy, Page
 from kvcache.tiers import Tier
 
@@ -23,15 +24,16 @@ class Loader:
         for page in pages:  # Or making room might evict the very pages that it is made for.
             page.busy = Busy.MOVING
             ledger.lift(page)
-        self._offloader.make_room(Counter(ledger.pool(page.group, tier) for page in pages), ceiling)
+        wanted = Counter(ledger.pool(page.group, tier) for page in pages)
+        self._offloader.make_room(wanted, ceiling, pages[-1].owner.tenant if pages else None)
         moves, complete = [], True
         for page in pages:
             pool = ledger.pool(page.group, tier)
             if pool.free and page.tier is not None:
-                moves.append(Move(page, page.tier, tier, pool.take()))
+                moves.append(Move(page, page.tier, tier, pool.take(page)))
                 continue
             if pool.free:
-                page.tier, page.slot = tier, pool.take()
+                page.tier, page.slot = tier, pool.take(page)
             else:
                 complete = False
             page.busy = None

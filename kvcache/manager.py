@@ -1,15 +1,17 @@
 """The cache, as an engine sees it."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from kvcache import matching
 from kvcache.carrier import Carrier
 from kvcache.claims import Claims, Notes
 from kvcache.config import KvCacheConfig
+from kvcache.connecting import Connection
+from kvcache.connector import Connector
 from kvcache.errands import Errand, Errands, PageBundle
 from kvcache.events import CacheEvent, Changes, EventLog, PageRecord, SharedRetention, Snapshot
-from kvcache.keys import Chain, Key, Owner, tenant_key
+from kvcache.keys import Chain, Key, Owner, Scope, tenant_key
 from kvcache.lease import Lease, Lessor
 from kvcache.ledger import Ledger
 from kvcache.loading import Loader
@@ -46,15 +48,26 @@ class KvCacheManager:
         epoch: str = "",
         clustered: bool = False,
         headroom_tokens: int = 0,
+        shares: Mapping[str, float] | None = None,
+        connector: Connector | None = None,
+        wake: Callable[[], None] = lambda: None,
     ) -> None:
-        """`headroom_tokens` are kept free above each cold tier, so that a request rarely waits for a copy."""
+        """`headroom_tokens` are kept free above each cold tier, so that a request rarely waits for a copy.
+
+        `shares` gives tenants the part of every tier that other tenants' idle pages cannot displace.
+        `wake` is called, from any thread, when the connector has finished something.
+        """
         if storage is None and len(plan.tiers) > 1:
             raise ValueError("a cache with a host or disk tier needs a storage to move its bytes")
         self.plan = plan
         self._reuses = config.enable_block_reuse
         self._headroom_blocks = headroom_tokens // plan.tokens_per_block
         self._ledger = ledger = Ledger(
-            plan, EventLog(epoch, config.event_buffer_size), storage, config.eviction == "adaptive"
+            plan,
+            EventLog(epoch, config.event_buffer_size),
+            storage,
+            config.eviction == "adaptive",
+            {tenant_key(tenant): share for tenant, share in (shares or {}).items()},
         )
         self._claims = Claims(ledger, Notes(config.event_buffer_size) if clustered else None)
         self._carrier = Carrier(ledger, config.copy_timeout_s)
@@ -66,6 +79,12 @@ class KvCacheManager:
         self._errands = Errands(
             plan, ledger, self._claims, self._carrier, self._offloader, loader, lambda: bool(lessor.short)
         )
+        self._connection = None
+        if connector is not None and not connector.capacity_only:
+            self._connection = Connection(
+                connector, plan, ledger, self._errands, self._carrier, config.copy_timeout_s, wake
+            )
+            lessor.on_published = self._connection.announce
 
     def advance(self, now: float) -> None:
         """Move to `now`, in seconds on any steady clock: expire claims, end copies, and work ahead."""
@@ -88,7 +107,8 @@ class KvCacheManager:
     @property
     def stalled(self) -> bool:
         """Whether a lease waits for slots that only the release of a suspended lease can free."""
-        return bool(self._lessor.short) and not self._carrier.busy
+        pinned = self._carrier.busy or (self._connection is not None and self._connection.pins > 0)
+        return bool(self._lessor.short) and not pinned
 
     def match(self, chain: Chain, max_tokens: int | None = None) -> Hit:
         """The longest reusable prefix. An engine passes `len(chain) - 1`, since it needs the last logits."""
@@ -117,6 +137,7 @@ class KvCacheManager:
         One that `joins` a request that is already running, as a beam does, is not held to the resume limit.
         """
         chain, groups = hit.chain, self.plan.groups
+        self.check_retention(retention)
         for index in optional_groups:
             if not (0 <= index < len(groups) and groups[index].optional):
                 raise ValueError(f"layer group {index} is not one of the optional groups")
@@ -126,11 +147,19 @@ class KvCacheManager:
             self._ledger,
             self._claims,
             chain,
-            BlockClaims(retention, prompt_tokens, size),
+            BlockClaims(retention, prompt_tokens, size, chain.public.blocks),
             prompt_tokens,
+            retention is not None,
             Owner(tenant_key(tenant), chain.root),
             next(self._claims.orders) if order is None else order,
-            sorted({hit.tokens, hit.branch_tokens, (prompt_tokens - 1) // size * size}),
+            sorted(
+                {
+                    hit.tokens,
+                    hit.branch_tokens,
+                    chain.public.blocks * size,
+                    (prompt_tokens - 1) // size * size,
+                }
+            ),
         )
         tables = []
         for index, (group, found) in enumerate(zip(groups, hit.found, strict=True)):
@@ -144,6 +173,7 @@ class KvCacheManager:
             return None
         for table in tables:
             table.start()
+        self._lessor.open.add(lease)
         return lease
 
     def lookup(self, keys: Sequence[Key]) -> list[PageRecord]:
@@ -159,6 +189,27 @@ class KvCacheManager:
         tier = max(each for each in self.plan.tiers if each <= tier)
         self._errands.add(self._errands.prefetch(matching.pages_of(hit), tier))
         return hit.tokens // self.plan.tokens_per_block
+
+    def check_retention(self, retention: KvCacheRetentionConfig | None) -> None:
+        """Raise `ValueError` if the connector could not honour it. Any thread may call this."""
+        if retention is not None and self._connection is not None:
+            self._connection.check_retention()
+
+    def fetch(self, chain: Chain, tenant: str = "") -> Errand[range] | None:
+        """Ask the connector for what would lengthen the chain's hit. The result is the blocks gained."""
+        if self._connection is None or not self._reuses:
+            return None
+        return self._connection.fetch(chain, Owner(tenant_key(tenant), chain.root))
+
+    def purge(self, scope: Scope) -> int:
+        """Forget a scope's pages in every tier and in the connector. Returns how many the tiers held.
+
+        Its open leases go on, and publish nothing more.
+        """
+        self._lessor.stop_storing(scope)
+        if self._connection is not None:
+            self._connection.purge(scope)
+        return self._ledger.purge(scope)
 
     def usage(self) -> dict[Tier, SlotUsage]:
         return {
@@ -195,7 +246,7 @@ class KvCacheManager:
                 ledger.storage.delete(header)
                 continue
             page = Page(header.group, header.owner, header.retention.priority)
-            page.tier, page.disk_slot, page.stamp = Tier.DISK, pool.take(), stamp
+            page.tier, page.disk_slot, page.stamp = Tier.DISK, pool.take(page), stamp
             ledger.publish(page, header.key, header.parent, None, computed=False)
             self._claims.inherit(page, header.retention)
 

@@ -3,19 +3,17 @@
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import count, groupby
 
 from kvcache.carrier import Carrier, Move
 from kvcache.claims import Claims
-from kvcache.keys import digest
+from kvcache.eviction import ANY_PAGE, Ceiling
+from kvcache.keys import Key, digest
 from kvcache.ledger import Ledger
-from kvcache.page import NO_SLOT, SUSPENDED_RANK, Busy, Page
+from kvcache.page import NO_SLOT, Busy, Page
 from kvcache.pool import Pool
+from kvcache.shares import Demand
 from kvcache.tiers import Tier
-
-# Only pages with a (rank, stamp) below this may be displaced.
-Ceiling = tuple[int, float]
-ANY_PAGE: Ceiling = (SUSPENDED_RANK, math.inf)
 
 
 @dataclass(slots=True)
@@ -40,7 +38,12 @@ class Offloader:
         self._private_names = count()
 
     def make_room(
-        self, wanted: Mapping[Pool, int], ceiling: Ceiling = ANY_PAGE, *, early: bool = False
+        self,
+        wanted: Mapping[Pool, int],
+        ceiling: Ceiling = ANY_PAGE,
+        tenant: Key | None = None,
+        *,
+        early: bool = False,
     ) -> None:
         """Start freeing slots until these pools of one tier have as many as wanted.
 
@@ -50,7 +53,8 @@ class Offloader:
         for pool, slots in wanted.items():
             if (missing := slots - pool.free - pool.leaving) > 0:
                 eviction = eviction or _Eviction(pool.tier)
-                self._plan(eviction, pool, missing, ceiling, early)
+                victims = self._choose(pool, missing, ceiling, Demand(tenant, slots))
+                self._plan(eviction, pool, victims, early)
         if eviction is None:
             return
         for page in eviction.pages:
@@ -71,15 +75,14 @@ class Offloader:
             if page.public and not page.busy and page.disk_slot == NO_SLOT:
                 page.busy = Busy.READ
                 pool = self._ledger.pool(page.group, Tier.DISK)
-                if self._displace_file(pool, ceiling(page)):
-                    moves.append(Move(page, page.tier, Tier.DISK, pool.take()))
+                if self._displace_file(pool, ceiling(page), page):
+                    moves.append(Move(page, page.tier, Tier.DISK, pool.take(page)))
                 else:
                     page.busy = None
         if moves:
             self._carrier.start(moves, lambda failed: self._end_back_up(moves, failed))
 
-    def _plan(self, eviction: _Eviction, pool: Pool, slots: int, ceiling: Ceiling, early: bool) -> None:
-        victims = self._choose(pool, slots, ceiling)
+    def _plan(self, eviction: _Eviction, pool: Pool, victims: list[Page], early: bool) -> None:
         leaving = [page for page in victims if page.refs or self.worth_keeping(page)]
         staying: list[Page] = []
         homeless = leaving
@@ -98,50 +101,44 @@ class Offloader:
             page.busy = None
             self._ledger.settle(page)
 
-    def _choose(self, pool: Pool, slots: int, ceiling: Ceiling) -> list[Page]:
+    def _choose(self, pool: Pool, slots: int, ceiling: Ceiling, demand: Demand) -> list[Page]:
         victims: list[Page] = []
         # Wait for a page that is being read rather than take a dearer one in its place.
-        while len(victims) < slots and (page := pool.queue.peek(ceiling)) and not page.busy:
+        while len(victims) < slots and (page := pool.next_to_leave(ceiling, demand)) and not page.busy:
             page.busy = Busy.MOVING
             self._ledger.lift(page)
             victims.append(page)
+            demand.chosen[page.owner.tenant] += 1
         return victims
 
     def _house(self, eviction: _Eviction, pages: list[Page], below: Pool, waiting: list[Page]) -> list[Page]:
         """Give pages a slot below, or have them wait for one. Returns those for which it has no room."""
         homeless = []
-        if below.tier is Tier.HOST:
-            self._displace_from_host(below, pages)
         filling = False
-        for page in pages:
-            if below.tier is Tier.DISK:
-                if page.disk_slot != NO_SLOT or (page.published and page.partial):
+        # Each run of like pages makes its own room, at its own priority and for its own tenant.
+        for (priority, tenant), each in groupby(pages, lambda page: (page.effective, page.owner.tenant)):
+            run = list(each)
+            if below.tier is Tier.HOST:
+                self.make_room({below: len(run)}, (priority, math.inf), tenant)
+            for page in run:
+                if below.tier is Tier.DISK:
+                    if page.disk_slot != NO_SLOT or (page.published and page.partial):
+                        homeless.append(page)
+                        continue
+                    self._displace_file(below, (priority, math.inf), page)
+                if below.free:
+                    filling = True
+                    if below.tier is Tier.DISK and not page.published:
+                        page.key = digest(b"private %d" % next(self._private_names))
+                    eviction.moves.append(Move(page, eviction.tier, below.tier, below.take(page)))
+                elif filling or below.copying:  # What is arriving there may yet give way to this page.
+                    waiting.append(page)
+                else:
                     homeless.append(page)
-                    continue
-                self._displace_file(below, (page.effective, math.inf))
-            if below.free:
-                filling = True
-                if below.tier is Tier.DISK and not page.published:
-                    page.key = digest(b"private %d" % next(self._private_names))
-                eviction.moves.append(Move(page, eviction.tier, below.tier, below.take()))
-            elif filling or below.copying:  # What is arriving there may yet give way to this page.
-                waiting.append(page)
-            else:
-                homeless.append(page)
         return homeless
 
-    def _displace_from_host(self, host: Pool, pages: list[Page]) -> None:
-        # Pages come cheapest first and take free slots in that order, so a cheap one may take a slot that
-        # was freed for a dear one. Room is therefore made at the cheapest priority that has any effect.
-        for priority in sorted({page.effective for page in pages}):
-            wanted = sum(page.effective == priority for page in pages)
-            self.make_room({host: wanted}, (priority, math.inf))
-            if host.free or host.leaving:
-                pages.sort(key=lambda page: page.effective < priority)
-                return
-
-    def _displace_file(self, disk: Pool, ceiling: Ceiling) -> bool:
-        page = None if disk.free else disk.queue.peek(ceiling)
+    def _displace_file(self, disk: Pool, ceiling: Ceiling, newcomer: Page) -> bool:
+        page = None if disk.free else disk.next_to_leave(ceiling, Demand(newcomer.owner.tenant, 1))
         if page and not page.busy:
             if page.tier is Tier.DISK:
                 self._carrier.counters["drops"] += 1

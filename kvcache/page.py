@@ -47,6 +47,7 @@ class Page:
         "published",
         "reach",
         "refs",
+        "renewing",
         "slot",
         "stamp",
         "tier",
@@ -79,6 +80,7 @@ class Page:
         self.effective = priority  # The highest among itself and the descendants that need it.
         self.reach = 0  # How many more ancestors `effective` is handed to.
         self.duration_s: float | None = None
+        self.renewing = False
         self.deadline: float | None = None
         self.claim_order = 0  # Of the last claim, and of the last that brought a priority.
         self.priority_order = 0
@@ -99,4 +101,4 @@ class Page:
 
     def retention(self, now: float) -> Retention:
         left_s = None if self.deadline is None else max(0.0, self.deadline - now)
-        return Retention(self.priority, self.duration_s, left_s)
+        return Retention(self.priority, self.duration_s, left_s, self.renewing)

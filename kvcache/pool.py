@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping
 
-from kvcache.eviction import AdaptiveQueue, Appraisal, EvictionQueue
+from kvcache.eviction import AdaptiveQueue, Appraisal, Ceiling, EvictionQueue, Queue
 from kvcache.keys import Key
 from kvcache.page import NO_SLOT, Page
+from kvcache.shares import Demand, Shares
 from kvcache.tiers import Tier
 from kvcache.tree import PageTree
 
@@ -16,7 +17,12 @@ class Pool:
     """
 
     def __init__(
-        self, tier: Tier, total: int, trees: Mapping[int, PageTree], appraise: Appraisal | None
+        self,
+        tier: Tier,
+        total: int,
+        trees: Mapping[int, PageTree],
+        appraise: Appraisal | None,
+        shares: Mapping[Key, float],
     ) -> None:
         self.tier = tier
         self.total = total
@@ -25,20 +31,33 @@ class Pool:
         self.in_use = 0  # On the device: the pages that running leases need, here already or not.
         self.leaving = 0  # Slots that come free if the copies in flight succeed.
         self.copying = 0  # Copies in flight from or to this pool.
-        self.queue = AdaptiveQueue(self.evictable, appraise) if appraise else EvictionQueue(self.evictable)
+
+        def new_queue() -> Queue:
+            return AdaptiveQueue(self.evictable, appraise) if appraise else EvictionQueue(self.evictable)
+
+        self.shares = Shares(total, shares, new_queue) if shares else None
+        self.queue = self.shares or new_queue()
         self._trees = trees
         self._dependents: dict[int, dict[Key, int]] = {group: {} for group in trees}
         self._returned: list[int] = []
 
-    def take(self) -> int:
+    def take(self, page: Page) -> int:
         assert self.free > 0
         self.free -= 1
         # Used slots come first, so that memory which was never needed is never touched.
-        return self._returned.pop() if self._returned else self.total - self.free - 1
+        slot = self._returned.pop() if self._returned else self.total - self.free - 1
+        if self.shares:
+            self.shares.charge(slot, page.owner.tenant)
+        return slot
 
     def give(self, slot: int) -> None:
         self.free += 1
         self._returned.append(slot)
+        if self.shares:
+            self.shares.refund(slot)
+
+    def next_to_leave(self, ceiling: Ceiling, demand: Demand) -> Page | None:
+        return self.shares.choose(ceiling, demand) if self.shares else self.queue.peek(ceiling)
 
     def holds(self, page: Page) -> bool:
         return page.disk_slot != NO_SLOT if self.tier is Tier.DISK else page.tier is self.tier

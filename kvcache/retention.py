@@ -20,9 +20,11 @@ class Claim(NamedTuple):
 
     priority: int | None = None
     duration_s: float | None = None
+    renewing: bool = False  # A plain reuse restarts the duration, where it would otherwise remove it.
 
 
 PLAIN_USE = Claim()
+PUBLIC_USE = Claim(MAX_PRIORITY)  # The operator's claim on a public prefix, whatever the request asks.
 
 
 class Retention(NamedTuple):
@@ -31,6 +33,7 @@ class Retention(NamedTuple):
     priority: int = DEFAULT_PRIORITY
     duration_s: float | None = None
     expires_in_s: float | None = None  # None while the page is referenced, or has no duration.
+    renewing: bool = False
 
 
 class TokenRangeRetentionConfig(BaseModel):
@@ -42,6 +45,7 @@ class TokenRangeRetentionConfig(BaseModel):
     token_end: int | None = None
     priority: Priority = DEFAULT_PRIORITY
     duration_ms: DurationMs | None = None
+    renew_on_reuse: bool = False
 
     @model_validator(mode="after")
     def _not_empty(self) -> "TokenRangeRetentionConfig":
@@ -94,20 +98,31 @@ class BlockClaims:
     __slots__ = ("decode", "prompt")
 
     def __init__(
-        self, config: KvCacheRetentionConfig | None, prompt_tokens: int, tokens_per_block: int
+        self,
+        config: KvCacheRetentionConfig | None,
+        prompt_tokens: int,
+        tokens_per_block: int,
+        public_blocks: int = 0,
     ) -> None:
         count = blocks_for(prompt_tokens, tokens_per_block)
         self.prompt = [PLAIN_USE] * count
         self.decode = PLAIN_USE
-        if config is None:
-            return
+        if config is not None:
+            self._resolve(config, tokens_per_block)
+        self.prompt[:public_blocks] = [PUBLIC_USE] * public_blocks
+
+    def _resolve(self, config: KvCacheRetentionConfig, tokens_per_block: int) -> None:
+        count = len(self.prompt)
         self.decode = Claim(config.decode_retention_priority, _seconds(config.decode_duration_ms))
         for each in config.token_range_retention_configs:
             first = min(count, blocks_for(each.token_start, tokens_per_block))
             end = (
                 count if each.token_end is None else min(count, blocks_for(each.token_end, tokens_per_block))
             )
-            self.prompt[first:end] = [Claim(each.priority, _seconds(each.duration_ms))] * (end - first)
+            renewing = each.renew_on_reuse and each.duration_ms is not None
+            self.prompt[first:end] = [Claim(each.priority, _seconds(each.duration_ms), renewing)] * (
+                end - first
+            )
 
     def __getitem__(self, block: int) -> Claim:
         return self.prompt[block] if block < len(self.prompt) else self.decode

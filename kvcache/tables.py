@@ -1,11 +1,11 @@
 """One lease's pages in one layer group, for each kind of group."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from kvcache.claims import Claims
 from kvcache.groups import LayerGroup, StateGroup, WindowGroup, blocks_for
-from kvcache.keys import TOKEN_BYTES, Chain, Owner
+from kvcache.keys import PUBLIC_TENANT, TOKEN_BYTES, Chain, Owner
 from kvcache.ledger import Ledger
 from kvcache.matching import Found
 from kvcache.page import NO_SLOT, Page
@@ -23,10 +23,12 @@ class Terms:
     chain: Chain
     wishes: BlockClaims
     prompt_tokens: int
+    has_retention: bool
     owner: Owner
     order: int
     # Token counts at which a later request is likely to resume, in rising order.
     landmarks: list[int]
+    fresh: list[tuple[int, Page]] = field(default_factory=list)  # Just published, with their blocks.
 
 
 class BlockTable:
@@ -119,10 +121,14 @@ class BlockTable:
 
     def _new_page(self, block: int) -> Page:
         priority = self.terms.wishes[block].priority
-        page = Page(self.index, self.terms.owner, DEFAULT_PRIORITY if priority is None else priority)
+        page = Page(self.index, self._owner(block), DEFAULT_PRIORITY if priority is None else priority)
         page.refs = 1
         self.terms.ledger.lock([page])
         return page
+
+    def _owner(self, block: int) -> Owner:
+        public = self.terms.chain.public
+        return Owner(PUBLIC_TENANT, public.root) if block < public.blocks else self.terms.owner
 
     def _let_go(self, pages: list[Page], stamps: Iterable[int]) -> None:
         self.terms.claims.release(pages)
@@ -138,6 +144,7 @@ class BlockTable:
                 own, chain.keys[block], chain.parent_key(block), chain.blocks[block], computed=True
             )
             terms.claims.create(own, terms.wishes[block], terms.order)
+            terms.fresh.append((block, own))
             return own
         terms.claims.claim([page], [terms.wishes[block]], terms.order)
         if page.tier is not Tier.DEVICE and page.busy:
@@ -274,7 +281,8 @@ class StateTable(BlockTable):
 
     def release(self, computed: int, running: bool) -> None:
         state = self.pages[0] if self.pages else None
-        if computed and self.publishes and self.source is None and state and state.locks <= running:
+        private = computed > self.terms.chain.public.blocks * self.size
+        if private and self.publishes and self.source is None and state and state.locks <= running:
             block, rest = divmod(computed, self.size)
             priority = self.terms.wishes[(computed - 1) // self.size].priority
             state.priority = DEFAULT_PRIORITY if priority is None else priority
@@ -294,9 +302,16 @@ class StateTable(BlockTable):
         priority = self.terms.wishes[max(0, self._computed - 1) // self.size].priority
         return [DEFAULT_PRIORITY if priority is None else priority]
 
+    def _owner(self, block: int) -> Owner:
+        return (
+            super()._owner(block) if self.pages else self.terms.owner
+        )  # The first page is the state itself.
+
     def _keep(self, snapshot: Page | None, block: int) -> None:
         assert snapshot is not None
-        self._let_go([self._publish(snapshot, block)], self.terms.ledger.stamps)
+        self._let_go(
+            [self._publish(snapshot, block) if self.publishes else snapshot], self.terms.ledger.stamps
+        )
 
 
 def _usable(page: Page) -> bool:

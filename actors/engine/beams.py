@@ -34,11 +34,11 @@ def beams_fit(request: BeamRequest, plan: MemoryPlan) -> bool:
 class BeamSearch(Job):
     """When it is preempted it starts over from the prompt, since only forks keep the beams' pages shared."""
 
-    def __init__(self, request: BeamRequest, root: bytes, tokens_per_block: int, vocab_size: int) -> None:
+    def __init__(self, request: BeamRequest, chain: Chain, vocab_size: int) -> None:
         super().__init__(request.cache, [])
         self.width = request.width
         self._request = request
-        self._chain = Chain(root, tokens_per_block, request.prompt)
+        self._chain = chain
         # Enough that `width` candidates remain when every stop token is among them.
         self._candidates = min(
             vocab_size, max(request.width + len(request.stop_tokens), request.logprobs or 0)

@@ -5,7 +5,8 @@ import logging
 import secrets
 import threading
 import time
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Mapping
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 import torch
@@ -23,10 +24,11 @@ from actors.requests import ModelInfo, Request, Sampling, UnavailableError, Upda
 from actors.runner import ModelLayout, ModelRunner
 from actors.step import Draw, Span, SpanResult, Step
 from kvcache import CacheEvent, KvCacheManager, StateGroup, Tier
+from kvcache.connector import Layout, load_connector
 from kvcache.errands import Errand, PageBundle
 from kvcache.events import Changes, PageRecord, SharedRetention, Snapshot
 from kvcache.groups import blocks_for
-from kvcache.keys import Key
+from kvcache.keys import Key, Scope
 from kvcache.storage import TieredStorage
 from router.status import ReplicaStatus, Speeds, TierUsage
 
@@ -47,8 +49,10 @@ class EngineCore:
         replica_id: str = "local",
         replicas_on_host: int = 1,
         clustered: bool = False,
+        shares: Mapping[str, float] | None = None,
     ) -> None:
         self._config = config
+        self._connector = load_connector(config.kv_cache.connector) if config.kv_cache.connector else None
         self.checkpoint = Checkpoint.open(config.model)
         layout = ModelLayout.of(self.checkpoint, config)
         if not layout.on_gpu:  # Refuse a quota before the wait for the weights.
@@ -75,6 +79,10 @@ class EngineCore:
             plan, config.kv_cache, self.info.fingerprint, self._runner.device, awake.set
         )
         self._runner.attach(self._storage.pages)
+        if self._connector:
+            self._connector.worker.register(
+                Layout(self.info.fingerprint, plan.tokens_per_block, plan.groups, self._storage.pages)
+            )
         self._cache = KvCacheManager(
             plan,
             config.kv_cache,
@@ -82,12 +90,15 @@ class EngineCore:
             epoch=self.epoch,
             clustered=clustered,
             headroom_tokens=budget,
+            shares=shares,
+            connector=self._connector,
+            wake=awake.set,
         )
         restored = self._storage.scan()
         self._clock = self._time_steps(budget)
         self._cache.advance(time.monotonic())
         self._cache.restore(restored)
-        self._intake = Intake(plan, self.info.fingerprint, layout.vocab_size, budget)
+        self._intake = Intake(self._cache, self.info.fingerprint, layout.vocab_size, budget)
         limits = Limits(budget, config.max_queued_requests, config.kv_cache.enable_block_reuse)
         self._scheduler = Scheduler(self._cache, limits, replica_id)
         self._report()
@@ -129,6 +140,21 @@ class EngineCore:
     async def prefetch(self, keys: list[Key], tier: Tier) -> int:
         return await self._ask(lambda: self._cache.prefetch(keys, tier))
 
+    async def purge(self, scope: Scope) -> int:
+        """Returns how many pages were held, once their files have been deleted."""
+        pages = await self._ask(lambda: self._scheduler.purge(scope))
+        deleted: Future[None] = Future()
+
+        def finish() -> None:
+            if self._storage.disk:
+                self._storage.disk.purge_foreign(scope)
+            if deleted.set_running_or_notify_cancel():
+                deleted.set_result(None)
+
+        self._storage.after_writes(finish)
+        await asyncio.wrap_future(deleted)
+        return pages
+
     async def events(self, after_seq: int) -> list[CacheEvent] | None:
         return [] if after_seq == self.event_seq else await self._ask(lambda: self._cache.events(after_seq))
 
@@ -155,6 +181,8 @@ class EngineCore:
         if self._closing.acquire(blocking=False) and self._loop.stop(
             self._config.kv_cache.shutdown_flush_s, _LAST_STEP_S
         ):
+            if self._connector:
+                self._connector.worker.close()
             self._storage.close()
 
     async def _ask(self, function: Callable[[], Result]) -> Result:

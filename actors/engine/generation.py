@@ -8,9 +8,10 @@ from kvcache import Chain
 
 
 class Generation(Job):
-    def __init__(self, request: GenerateRequest, root: bytes, tokens_per_block: int) -> None:
+    def __init__(self, request: GenerateRequest, chain: Chain) -> None:
         tokens = [*request.prompt, *request.generated]
-        strand = Strand(Chain(root, tokens_per_block, tokens), tokens, len(request.prompt), request.cache)
+        chain.extend(request.generated)
+        strand = Strand(chain, tokens, len(request.prompt), request.cache)
         super().__init__(request.cache, [strand])
         self.family = request.family
         self._request = request

@@ -1,13 +1,14 @@
 """From a request to a job, refusing at once what the engine could never finish."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from actors.engine.beams import BeamSearch, beams_fit
 from actors.engine.generation import Generation
 from actors.engine.job import Job
 from actors.engine.scoring import scoring_job
-from actors.requests import BeamRequest, GenerateRequest, InvalidRequestError, Request, ScoreRequest
-from kvcache import MemoryPlan, namespace_key
+from actors.requests import BeamRequest, InvalidRequestError, Request, ScoreRequest
+from kvcache import KvCacheManager
 
 _MOST_LENGTH_PENALTY = 10  # A length to a much higher power overflows.
 
@@ -15,8 +16,9 @@ _MOST_LENGTH_PENALTY = 10  # A length to a much higher power overflows.
 class Intake:
     """Touches no shared state, so the hashing is done on the caller's thread."""
 
-    def __init__(self, plan: MemoryPlan, fingerprint: str, vocab_size: int, max_num_tokens: int) -> None:
-        self._plan = plan
+    def __init__(self, cache: KvCacheManager, fingerprint: str, vocab_size: int, max_num_tokens: int) -> None:
+        self._cache = cache
+        self._plan = cache.plan
         self._fingerprint = fingerprint
         self._vocab_size = vocab_size
         self._max_num_tokens = max_num_tokens
@@ -24,10 +26,16 @@ class Intake:
     def job_for(self, request: Request) -> Job:
         if request.cache.salt == "":
             raise InvalidRequestError("cache_salt", "must not be empty")
-        root = namespace_key(self._fingerprint, request.cache.tenant, request.cache.salt)
+        try:
+            self._cache.check_retention(request.cache.retention)
+        except ValueError as error:
+            raise InvalidRequestError("kv_cache_retention_config", str(error)) from None
+        chain = partial(request.cache.chain, self._fingerprint, self._plan.tokens_per_block)
         if isinstance(request, ScoreRequest):
             self._check_scoring(request)
-            return scoring_job(request, root, self._plan, self._max_num_tokens)
+            return scoring_job(
+                request, chain([] if request.item_first else request.query), self._plan, self._max_num_tokens
+            )
         if not request.prompt:
             raise InvalidRequestError("prompt", "must have at least one token")
         self._check_tokens("prompt", request.prompt)
@@ -36,11 +44,11 @@ class Intake:
         self._check_length("max_tokens", len(request.prompt) + request.max_tokens)
         if isinstance(request, BeamRequest):
             self._check_beams(request)
-            return BeamSearch(request, root, self._plan.tokens_per_block, self._vocab_size)
+            return BeamSearch(request, chain(request.prompt), self._vocab_size)
         self._check_tokens("prompt", request.generated)
         self._check_length("prompt", len(request.prompt) + len(request.generated))
         self._check_tokens("logit_bias", list(request.sampling.logit_bias))
-        return Generation(request, root, self._plan.tokens_per_block)
+        return Generation(request, chain(request.prompt))
 
     def _check_beams(self, request: BeamRequest) -> None:
         if request.max_tokens < 1:

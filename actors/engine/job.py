@@ -2,12 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
+from dataclasses import replace
 from itertools import zip_longest
 
 from actors.engine.strand import Strand
 from actors.requests import CachePolicy, CacheReport, Update
 from actors.step import Span, SpanResult
 from kvcache import Hit, Tier
+from kvcache.errands import Errand
 from kvcache.keys import Key
 
 HIT_SOURCES = ("device", "host", "disk", "peer")
@@ -28,6 +30,7 @@ class Job(ABC):
         self.report: CacheReport | None = None
         self.reported = False
         self.fetched = range(0)  # The blocks that were imported from a peer for it.
+        self.fetch: Errand[range] | None = None  # Its blocks on their way from the connector.
         self.cold_tiers: list[Tier] | None = None  # Where its blocks lay before they were prefetched.
         self.awaits: Key | None = None  # A block of its prompt that another job is computing.
         self.suspect = False  # It was in a step that failed, so it next runs alone.
@@ -56,6 +59,11 @@ class Job(ABC):
         for strand in self.strands:
             strand.release()
 
+    def stop_storing(self) -> None:
+        self.policy = replace(self.policy, store=False)
+        for strand in self.strands:
+            strand.policy = self.policy
+
     def outbox(self) -> Update:
         if self.update is None:
             self.update = Update()
@@ -67,8 +75,9 @@ class Job(ABC):
         size = hit.chain.tokens_per_block
         tiers = hit.tiers()
         tokens = Counter(dict.fromkeys(HIT_SOURCES, 0))
+        connected = (self.fetch and self.fetch.result) or ()
         earlier = (self.cold_tiers or [])[: len(tiers)]
         for block, pair in enumerate(zip_longest(tiers, earlier, fillvalue=Tier.DEVICE)):
-            source = "peer" if block in self.fetched else max(pair).label
+            source = "peer" if block in self.fetched or block in connected else max(pair).label
             tokens[source] += min(size, hit.tokens - block * size)
         return CacheReport(replica, dict(tokens), hit.miss_reason)

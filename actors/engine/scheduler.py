@@ -12,6 +12,7 @@ from actors.engine.waiting import WaitingRoom
 from actors.requests import CacheReport, RequestFailedError
 from actors.step import SpanResult, Step
 from kvcache import Hit, KvCacheManager, StateGroup, WindowGroup
+from kvcache.keys import Owner, Scope, tenant_key
 
 _LOOKAHEAD = 256  # How far down the waiting room a step looks for a job that can start.
 _PREFETCHED = 4  # How many waiting jobs have their pages raised ahead of their turn.
@@ -59,6 +60,15 @@ class Scheduler:
     def submit(self, job: Job) -> None:
         if turned_away := self.waiting.add(job):
             self._end(turned_away, self.waiting.full())
+        if job.strands[0].max_hit is None:
+            job.fetch = self._cache.fetch(job.strands[0].chain, job.policy.tenant)
+
+    def purge(self, scope: Scope) -> int:
+        """Requests that began before a purge finish, and leave nothing behind."""
+        for job in (*self.running, *self.preempted, *self.waiting):
+            if scope.covers(Owner(tenant_key(job.policy.tenant), job.strands[0].chain.root)):
+                job.stop_storing()
+        return self._cache.purge(scope)
 
     def cancel(self, job: Job) -> None:
         """Only between steps."""
@@ -210,7 +220,7 @@ class Scheduler:
                 return
             strand, hit, fresh = job.due()[0], None, not self.preempted
             if fresh and strand is job.strands[0]:
-                if computing.still_awaited(job):
+                if (job.fetch and not job.fetch.done) or computing.still_awaited(job):
                     continue
                 if computing.worth_awaiting(job, hit := strand.match(self._cache)):
                     continue

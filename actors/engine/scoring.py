@@ -16,11 +16,10 @@ _FORKS_AT_ONCE = 16
 class _Scoring(Job):
     """With `item_first` nothing is shared: the prefix is empty, and each item is followed by the query."""
 
-    def __init__(self, request: ScoreRequest, root: bytes, tokens_per_block: int) -> None:
+    def __init__(self, request: ScoreRequest, chain: Chain) -> None:
         self._request = request
         self._prefix = [] if request.item_first else request.query
         self._suffix = request.query if request.item_first else []
-        chain = Chain(root, tokens_per_block, self._prefix)
         self._base = Strand(chain, list(self._prefix), len(self._prefix), request.cache)
         super().__init__(request.cache, [self._base])
         self._scores: dict[int, list[float]] = {}
@@ -48,8 +47,8 @@ class _Scoring(Job):
 class PackedScoring(_Scoring):
     """Packs the items in rounds. Each round writes over the last, so any number fit in the same pages."""
 
-    def __init__(self, request: ScoreRequest, root: bytes, tokens_per_block: int, round_tokens: int) -> None:
-        super().__init__(request, root, tokens_per_block)
+    def __init__(self, request: ScoreRequest, chain: Chain, round_tokens: int) -> None:
+        super().__init__(request, chain)
         self._round_tokens = round_tokens
         self._positions: list[int] = []
         self._readings: dict[int, list[int]] = {}  # The items to read at each offset, in rising order.
@@ -87,8 +86,8 @@ class PackedScoring(_Scoring):
 class ForkedScoring(_Scoring):
     """Runs each item on a fork of the query, for layers that cannot tell packed items apart."""
 
-    def __init__(self, request: ScoreRequest, root: bytes, tokens_per_block: int) -> None:
-        super().__init__(request, root, tokens_per_block)
+    def __init__(self, request: ScoreRequest, chain: Chain) -> None:
+        super().__init__(request, chain)
         self._forks: dict[Strand, int] = {}
         self._most_forks = _FORKS_AT_ONCE
         self._keeps_query = bool(self._prefix)
@@ -143,12 +142,13 @@ class ForkedScoring(_Scoring):
         self.strands = [self._base, *self._forks]
 
 
-def scoring_job(request: ScoreRequest, root: bytes, plan: MemoryPlan, max_num_tokens: int) -> Job:
+def scoring_job(request: ScoreRequest, chain: Chain, plan: MemoryPlan, max_num_tokens: int) -> Job:
+    """`chain` is of the query, or empty with `item_first`."""
     windows = [group.window_tokens for group in plan.groups if isinstance(group, WindowGroup)]
     most = min([plan.max_seq_len, *windows])
     longest = len(request.query) + max(map(len, request.items))
     prefix = 0 if request.item_first else len(request.query)
     recurrent = any(isinstance(group, StateGroup) for group in plan.groups)
     if recurrent or longest > most or longest - prefix > _LONGEST_PACKED_ITEM:
-        return ForkedScoring(request, root, plan.tokens_per_block)
-    return PackedScoring(request, root, plan.tokens_per_block, min(max_num_tokens, most - prefix))
+        return ForkedScoring(request, chain)
+    return PackedScoring(request, chain, min(max_num_tokens, most - prefix))

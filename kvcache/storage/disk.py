@@ -6,6 +6,7 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
+from kvcache.keys import Scope
 from kvcache.quota import MemoryPlan, file_bytes
 from kvcache.storage.files import MODEL_FOLDERS, PageFiles, files_in, model_folder_name
 from kvcache.transfers import PageHeader
@@ -77,6 +78,18 @@ class DiskFolder:
         with suppress(FileNotFoundError):
             self.files.path_of(header.group, header.key).unlink()
             self._spare_bytes += file_bytes(self._page_bytes[header.group])
+
+    def purge_foreign(self, scope: Scope) -> None:
+        """A namespace belongs to one model, so only a whole tenant's purge can match another model's page."""
+        kept = []
+        for entry in self._foreign:
+            with suppress(OSError):
+                if scope.covers(PageFiles.owner_of(entry[2])):
+                    entry[2].unlink()
+                    self._spare_bytes += entry[1]
+                    continue
+            kept.append(entry)
+        self._foreign = kept
 
     def close(self) -> None:
         os.close(self._lock)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from kvcache.keys import Key, digest
+from kvcache.keys import Key, Owner, digest
 from kvcache.quota import DISK_HEADER_BYTES
 from kvcache.storage import pagefile
 from kvcache.storage.pagefile import DamagedPageError, Head
@@ -75,6 +75,12 @@ class PageFiles:
         if size != DISK_HEADER_BYTES + self._page_bytes[group]:
             raise DamagedPageError("the file has the wrong size")
         return head
+
+    @staticmethod
+    def owner_of(path: Path) -> Owner:
+        """Of any model's page."""
+        with open(path, "rb", buffering=0, opener=_private) as file:
+            return pagefile.decode_head(file.read(pagefile.HEAD_BYTES), None, time.time()).header.owner
 
     def rewrite(self, header: PageHeader, unix_time: float) -> None:
         with open(self.path_of(header.group, header.key), "r+b", buffering=0, opener=_private) as file:

@@ -9,31 +9,21 @@ from kvcache.quota import MemoryPlan
 from kvcache.tiers import Tier
 from kvcache.transfers import Copy
 
+Bytes = torch.Tensor | memoryview
 
-class PageMemory:
-    def __init__(self, plan: MemoryPlan, device: torch.device) -> None:
+
+class DeviceCopier:
+    """Copies pages beside the model's work: on a GPU, on a stream of its own."""
+
+    def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._pinned: list[torch.Tensor] = []
-        self._pages: dict[tuple[Tier, int], torch.Tensor] = {}  # By tier and group.
-        for pool in plan.pools:
-            for tier, place in ((Tier.DEVICE, device), (Tier.HOST, torch.device("cpu"))):
-                if tier in pool.slots:
-                    pages = torch.empty((pool.slots[tier], pool.page_bytes), dtype=torch.uint8, device=place)
-                    if tier is Tier.HOST and self._stream:
-                        self._pin(pages)
-                    self._pages.update({(tier, group): pages for group in pool.groups})
-        self.device_pages = [self._pages[Tier.DEVICE, group] for group in range(len(plan.groups))]
 
     def mark(self) -> torch.cuda.Event | None:
         """On the engine's thread: the point in its work after which a copy may begin."""
         return torch.cuda.current_stream(self._stream.device).record_event() if self._stream else None
 
-    def copy(self, copies: Sequence[Copy], after: torch.cuda.Event | None) -> None:
-        """Make copies between slots and buffers, and return when they are complete."""
-        pairs = [
-            (self._end(each, each.target, each.target_slot), self._end(each, each.source, each.source_slot))
-            for each in copies
-        ]
+    def copy(self, pairs: Sequence[tuple[Bytes, Bytes]], after: torch.cuda.Event | None) -> None:
+        """Copy each pair's second into its first, and return when all is complete."""
         if self._stream is None:
             for target, source in pairs:
                 np.copyto(np.asarray(target), np.asarray(source))  # Torch would take the model's threads.
@@ -47,6 +37,28 @@ class PageMemory:
             finally:
                 self._stream.synchronize()  # Also after a failure: the slots are about to be unpinned.
 
+
+class PageMemory:
+    def __init__(self, plan: MemoryPlan, device: torch.device) -> None:
+        self.copier = DeviceCopier(device)
+        self._pinned: list[torch.Tensor] = []
+        self._pages: dict[tuple[Tier, int], torch.Tensor] = {}  # By tier and group.
+        for pool in plan.pools:
+            for tier, place in ((Tier.DEVICE, device), (Tier.HOST, torch.device("cpu"))):
+                if tier in pool.slots:
+                    pages = torch.empty((pool.slots[tier], pool.page_bytes), dtype=torch.uint8, device=place)
+                    if tier is Tier.HOST and device.type == "cuda":
+                        self._pin(pages)
+                    self._pages.update({(tier, group): pages for group in pool.groups})
+        self.device_pages = [self._pages[Tier.DEVICE, group] for group in range(len(plan.groups))]
+
+    def copy(self, copies: Sequence[Copy], after: torch.cuda.Event | None) -> None:
+        pairs = [
+            (self._end(each, each.target, each.target_slot), self._end(each, each.source, each.source_slot))
+            for each in copies
+        ]
+        self.copier.copy(pairs, after)
+
     def close(self) -> None:
         while self._pinned:
             torch.cuda.cudart().cudaHostUnregister(self._pinned.pop().data_ptr())
@@ -56,14 +68,14 @@ class PageMemory:
         torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(pages.data_ptr(), pages.nbytes, 0))
         self._pinned.append(pages)
 
-    def _end(self, copy: Copy, tier: Tier | None, slot: int) -> torch.Tensor | memoryview:
+    def _end(self, copy: Copy, tier: Tier | None, slot: int) -> Bytes:
         if tier in (Tier.DEVICE, Tier.HOST):
             return self._pages[tier, copy.header.group][slot]
         assert copy.buffer is not None
         return copy.buffer
 
 
-def _tensor(end: torch.Tensor | memoryview) -> torch.Tensor:
+def _tensor(end: Bytes) -> torch.Tensor:
     if isinstance(end, torch.Tensor):
         return end
     # A peer's buffer is read-only, which torch cannot express.

@@ -16,7 +16,7 @@ RETENTION_OFFSET = 512  # A sector of its own, so that rewriting it cannot tear 
 _MAGIC = b"SALTPAGE"
 _PUBLIC = 1
 _IDENTITY = struct.Struct("<8sHHI16s16s16s16s16sdQ16s")
-_RETENTION = struct.Struct("<B7xdd")
+_RETENTION = struct.Struct("<B?6xdd")
 _SEAL_BYTES = 8
 HEAD_BYTES = RETENTION_OFFSET + _RETENTION.size + _SEAL_BYTES  # All that a scan has to read.
 
@@ -43,19 +43,21 @@ def _unseal(data: bytes, offset: int, size: int) -> bytes | None:
 
 def encode_retention(retention: Retention, unix_time: float) -> bytes:
     deadline = 0.0 if retention.expires_in_s is None else unix_time + retention.expires_in_s
-    return _seal(_RETENTION.pack(retention.priority, retention.duration_s or 0.0, deadline))
+    return _seal(
+        _RETENTION.pack(retention.priority, retention.renewing, retention.duration_s or 0.0, deadline)
+    )
 
 
 def _decode_retention(data: bytes, unix_time: float) -> Retention:
     record = _unseal(data, RETENTION_OFFSET, _RETENTION.size)
     if record is None:  # A crash tore a rewrite. The page itself is still good.
         return Retention()
-    priority, duration_s, deadline = _RETENTION.unpack(record)
+    priority, renewing, duration_s, deadline = _RETENTION.unpack(record)
     # A clock that was set back must not stretch a lifetime beyond its duration.
     left_s = min(deadline - unix_time, duration_s) if deadline else None
     if priority > MAX_PRIORITY or (left_s is not None and left_s <= 0):
         return Retention()
-    return Retention(priority, duration_s or None, left_s)
+    return Retention(priority, duration_s or None, left_s, renewing)
 
 
 def encode_head(header: PageHeader, model: Key, payload: memoryview, unix_time: float) -> bytes:
@@ -76,12 +78,12 @@ def encode_head(header: PageHeader, model: Key, payload: memoryview, unix_time: 
     return head.ljust(DISK_HEADER_BYTES, b"\0")
 
 
-def decode_head(data: bytes, model: Key, unix_time: float) -> Head:
+def decode_head(data: bytes, model: Key | None, unix_time: float) -> Head:
     record = _unseal(data, 0, _IDENTITY.size)
     if record is None:
         raise DamagedPageError("the header's checksum is wrong")
     magic, version, group, flags, its_model, key, parent, tenant, namespace, *rest = _IDENTITY.unpack(record)
-    if (magic, version, its_model) != (_MAGIC, FORMAT_VERSION, model):
+    if (magic, version, its_model) != (_MAGIC, FORMAT_VERSION, model or its_model):
         raise DamagedPageError("the page is of another format or model")
     retention = _decode_retention(data, unix_time)
     return Head(

@@ -1,12 +1,10 @@
 """A storage that copies on threads of its own: one for memory, one that writes files, a few that read."""
 
-import logging
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from queue import SimpleQueue
 
 import torch
 
@@ -14,35 +12,13 @@ from kvcache.config import KvCacheConfig
 from kvcache.keys import Key
 from kvcache.quota import MemoryPlan
 from kvcache.storage.disk import DiskFolder
+from kvcache.storage.lane import Lane
 from kvcache.storage.memory import PageMemory
 from kvcache.tiers import Tier
 from kvcache.transfers import Copy, PageHeader, Transfer
 
-_log = logging.getLogger("saltern.storage")
 _READERS = 2
-_QUIET_S = 60.0  # Between two log lines about failed copies.
 _SPEED_MEMORY = 0.8
-
-
-class _Lane:
-    """Runs calls in order. The threads are daemons, so that a hung disk cannot keep the process alive."""
-
-    def __init__(self, name: str, threads: int = 1) -> None:
-        self.calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        self._threads = [threading.Thread(target=self._run, name=name, daemon=True) for _ in range(threads)]
-        for thread in self._threads:
-            thread.start()
-
-    def close(self, deadline: float) -> bool:
-        for _ in self._threads:
-            self.calls.put(None)
-        for thread in self._threads:
-            thread.join(max(0.0, deadline - time.monotonic()))
-        return not any(thread.is_alive() for thread in self._threads)
-
-    def _run(self) -> None:
-        while call := self.calls.get():
-            call()
 
 
 class _Task:
@@ -82,19 +58,18 @@ class TieredStorage:
         self._tasks: dict[Transfer, _Task] = {}
         self._finished: deque[Transfer] = deque()
         self._rewrites: dict[tuple[int, Key], tuple[PageHeader, float]] = {}
-        self._quiet_until = 0.0
         # A disk that keeps up never has more outstanding than a write, a rewrite and a delete for each slot.
         self._most_backlog = 1024 + 3 * sum(pool.slots.get(Tier.DISK, 0) for pool in plan.pools)
-        self._copier = _Lane("saltern-copy")
-        self._writer = _Lane("saltern-write", int(self.disk is not None))
-        self._readers = _Lane("saltern-read", _READERS if self.disk else 0)
+        self._copier = Lane("saltern-copy")
+        self._writer = Lane("saltern-write", int(self.disk is not None))
+        self._readers = Lane("saltern-read", _READERS if self.disk else 0)
 
     def scan(self) -> list[PageHeader]:
         """What an earlier run left on disk, for `KvCacheManager.restore`. Call it once, before any copy."""
         return self.disk.scan() if self.disk else []
 
     def start(self, transfer: Transfer) -> None:
-        task = self._tasks[transfer] = _Task(transfer, self.memory.mark())
+        task = self._tasks[transfer] = _Task(transfer, self.memory.copier.mark())
         reads = [index for index, copy in enumerate(transfer.copies) if copy.source is Tier.DISK]
         writes = [index for index, copy in enumerate(transfer.copies) if copy.target is Tier.DISK]
         parts = [(self._copier, self._copy, sorted(task.undone.difference(reads, writes)))]
@@ -122,12 +97,19 @@ class TieredStorage:
             queued = name in self._rewrites
             self._rewrites[name] = header, time.time()
         if not queued:
-            self._writer.calls.put(partial(self._quietly, self._rewrite, name))
+            self._writer.calls.put(partial(self._rewrite, name))
 
     def delete(self, header: PageHeader) -> None:
         assert self.disk is not None
         if self._writer.calls.qsize() < self._most_backlog:
-            self._writer.calls.put(partial(self._quietly, self.disk.delete, header))
+            self._writer.calls.put(partial(self.disk.delete, header))
+
+    def after_writes(self, call: Callable[[], None]) -> None:
+        """Call this, on the writer's thread, once every write and delete asked for so far has been tried."""
+        if self.disk:
+            self._writer.calls.put(call)
+        else:
+            call()
 
     def close(self, timeout_s: float = 5.0) -> None:
         for transfer in list(self._tasks):
@@ -139,10 +121,12 @@ class TieredStorage:
                 self.disk.close()
 
     def _run(self, task: _Task, work: Callable[[_Task, list[int]], None], indexes: list[int]) -> None:
-        self._quietly(work, task, indexes)
-        with self._lock:
-            task.parts -= 1
-            self._report_if_stopped(task)
+        try:
+            work(task, indexes)
+        finally:
+            with self._lock:
+                task.parts -= 1
+                self._report_if_stopped(task)
 
     def _copy(self, task: _Task, indexes: list[int]) -> None:
         if self._touch(task, [task.transfer.copies[index] for index in indexes]):
@@ -152,7 +136,7 @@ class TieredStorage:
         buffer = memoryview(bytearray(max(self._page_bytes)))
         for index in indexes:
             if not task.abandoned:
-                self._quietly(self._read_one, task, index, buffer)
+                self._readers.attempt(partial(self._read_one, task, index, buffer))
 
     def _read_one(self, task: _Task, index: int, buffer: memoryview) -> None:
         assert self.disk is not None
@@ -213,11 +197,3 @@ class TieredStorage:
             speed = size / max(1e-6, time.monotonic() - task.started)
             before = self.load_bytes_per_s.get(source, speed)
             self.load_bytes_per_s[source] = _SPEED_MEMORY * before + (1 - _SPEED_MEMORY) * speed
-
-    def _quietly(self, work: Callable[..., None], *arguments: object) -> None:
-        try:
-            work(*arguments)
-        except Exception as error:  # Whatever went wrong, the copies that it left undone count as failed.
-            if time.monotonic() >= self._quiet_until:
-                self._quiet_until = time.monotonic() + _QUIET_S
-                _log.warning("A cache page could not be moved, and may have to be computed again: %s", error)

@@ -32,7 +32,7 @@ def audit(cache, leases, storage):
     for tier, pools in ledger.pools.items():
         for pool in pools:
             own = [page for page in pages if ledger.pool(page.group, tier) is pool]
-            _audit_pool(pool, own, settled=not storage.flights)
+            _audit_pool(pool, own, settled=not cache.busy)
             if tier is Tier.DEVICE:
                 assert pool.in_use == sum(page.locks > 0 for page in own) <= pool.total
     for tree in ledger.trees:
@@ -57,6 +57,9 @@ def _audit_pool(pool, pages, settled):
     leaves = [page for page in idle if (page.group, page.key) not in needed]
     first = pool.queue.peek()
     assert (first in leaves) if idle else first is None
+    if pool.shares:
+        assert pool.shares.held == Counter(page.owner.tenant for page in held)
+        leaves = [page for page in leaves if page.owner.tenant == first.owner.tenant]
     assert all(first.rank <= page.rank for page in leaves), "a dearer page would leave first"
 
 

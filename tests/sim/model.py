@@ -28,14 +28,14 @@ def choose(state, seed, banned):
     return allowed[hash((state, seed)) % len(allowed)]
 
 
-def secret(policy):
-    """Mixed into every state, so that a page which crosses a namespace changes the answer."""
-    return int.from_bytes(f"{policy.tenant}/{policy.salt}".encode())
+def secret(policy, position):
+    """Mixed into every private state, so that a page which crosses a namespace changes the answer."""
+    return 0 if position < policy.public_tokens else int.from_bytes(f"{policy.tenant}/{policy.salt}".encode())
 
 
 class Oracle:
     def __init__(self, groups, policy, tokens=()):
-        self.groups, self.secret, self.states = groups, secret(policy), []
+        self.groups, self.policy, self.states = groups, policy, []
         for token in tokens:
             self.feed(token)
 
@@ -47,7 +47,7 @@ class Oracle:
             else tuple((index, self.states[at]) for at in visible(group, position))
             for index, group in enumerate(self.groups)
         )
-        self.states.append(hash((self.secret, token, position, seen)))
+        self.states.append(hash((secret(self.policy, position), token, position, seen)))
         return self.states[-1]
 
 
@@ -61,9 +61,9 @@ class PagedModel:
         for group, source, target in batch.step.copies:
             self.storage.page(group, target)[:] = self.storage.page(group, source)
         spans = zip(batch.pieces, batch.step.spans, strict=True)
-        return [self._read(span, self._compute(span, secret(piece.job.policy))) for piece, span in spans]
+        return [self._read(span, self._compute(span, piece.job.policy)) for piece, span in spans]
 
-    def _compute(self, span, salt):
+    def _compute(self, span, policy):
         states = []
         for offset, token in enumerate(span.tokens, span.start):
             position, first_own = offset, 0
@@ -79,7 +79,7 @@ class PagedModel:
                 else:
                     offsets = visible(group, offset)
                 seen.append(tuple(self._page(span, index, at)[at % self.size] for at in offsets))
-            states.append(hash((salt, token, position, tuple(seen))))
+            states.append(hash((secret(policy, position), token, position, tuple(seen))))
             for index, group in enumerate(self.groups):
                 at = 0 if isinstance(group, StateGroup) else offset
                 self._page(span, index, at)[at % self.size] = (index, states[-1])

@@ -10,8 +10,10 @@ from collections import Counter
 from actors.engine.intake import Intake
 from actors.engine.scheduler import Limits, Scheduler
 from actors.requests import InvalidRequestError, QueueFullError, RequestFailedError, Update
-from kvcache import Chain, KvCacheManager, Tier, namespace_key
+from kvcache import KvCacheManager, Tier
+from kvcache.keys import Owner, Scope, tenant_key
 from tests.sim.audit import EventReader, audit
+from tests.sim.connector import FakeConnector
 from tests.sim.model import VOCAB, PagedModel
 from tests.sim.storage import FakeStorage
 from tests.sim.workload import Workload, answer, random_cache
@@ -25,11 +27,12 @@ class Simulation:
         self.rng = rng = random.Random(seed)
         self.config, self.plan = random_cache(rng)
         self.budget = rng.choice([1, 3, 8, 64])
-        self.intake = Intake(self.plan, "model", VOCAB, self.budget)
         self.workload = Workload(rng, self.plan)
         self.storage = FakeStorage(self.plan, rng)
         self.storage.most_turns = rng.choice([0, 2, 8])
         self.model = PagedModel(self.plan, self.storage)
+        self.connector = rng.choice([None, None, FakeConnector(self.plan, self.storage)])
+        self.shares = rng.choice([None, {"a": 0.5, "b": 0.5}, {"b": 0.3}])
         self.seen = Counter()
         self.now = 0.0
         self.boot()
@@ -37,7 +40,18 @@ class Simulation:
     def boot(self):
         """Start, or start again after a crash, with nothing but the files."""
         headroom = self.rng.choice([0, 16])
-        self.cache = KvCacheManager(self.plan, self.config, self.storage, headroom_tokens=headroom)
+        self.cache = KvCacheManager(
+            self.plan,
+            self.config,
+            self.storage,
+            headroom_tokens=headroom,
+            shares=self.shares,
+            connector=self.connector,
+        )
+        self.intake = Intake(self.cache, "model", VOCAB, self.budget)
+        self.purged = {}  # The scopes that no request has used since their purge.
+        if self.connector:
+            self.connector.pending.clear()
         self.scheduler = Scheduler(self.cache, Limits(self.budget, 12, self.config.enable_block_reuse), "sim")
         self.reader, self.open, self.poisoned, self.exports = EventReader(), {}, set(), []
         self.storage.flights.clear()
@@ -79,14 +93,16 @@ class Simulation:
                 self.seen[type(refusal).__name__] += 1
                 continue
             self.open[job] = request, Update()
+            owner = Owner(tenant_key(request.cache.tenant), job.strands[0].chain.root)
+            self.purged = {scope: None for scope in self.purged if not scope.covers(owner)}
             if self.rng.random() < 0.02:
                 self.poisoned.add(job)
 
     def meddle(self):
         rng, roll = self.rng, self.rng.random()
         policy = self.workload.policy()
-        root = namespace_key("model", policy.tenant, policy.salt)
-        keys = Chain(root, self.plan.tokens_per_block, rng.choice(self.workload.history)).keys
+        chain = policy.chain("model", self.plan.tokens_per_block, rng.choice(self.workload.history))
+        keys = chain.keys
         if roll < 0.05 and self.open:
             job = rng.choice(list(self.open))
             self.scheduler.cancel(job)
@@ -102,12 +118,18 @@ class Simulation:
             del self.storage.files[rng.choice(list(self.storage.files))]
         elif roll < 0.21:
             self.cache.flush()
-        elif roll < 0.215:
+        elif roll < 0.22:
+            scope = Scope(tenant_key(policy.tenant), rng.choice([None, chain.root]))
+            self.seen["purged pages"] += self.scheduler.purge(scope)
+            self.purged[scope] = None
+        elif roll < 0.225:
             self.seen += self.scheduler.counters + Counter(self.cache.counters)
             self.boot()
 
     def turn(self):
         self.now += TURN_S
+        if self.connector:
+            self.connector.turn()
         self.cache.advance(self.now)
         if batch := self.scheduler.plan():
             assert sum(len(span.tokens) for span in batch.step.spans) <= self.budget
@@ -122,6 +144,9 @@ class Simulation:
         leases = [strand.lease for job in self.open for strand in job.strands if strand.lease]
         audit(self.cache, leases, self.storage)
         self.reader.check(self.cache)
+        for scope in self.purged:
+            pages = [page for tree in self.cache._ledger.trees for page in tree.pages.values()]
+            assert not any(scope.covers(page.owner) for page in pages), "a purged page came back"
 
     def collect(self):
         changed, self.scheduler.changed = self.scheduler.changed, {}

@@ -18,7 +18,7 @@ class Flight:
 
 
 class FakeStorage:
-    """A copy ruins its target when it starts and reads its source when it ends, the worst that a real one may."""
+    """A copy ruins its target when it starts and reads its source when it ends: the worst that one may."""
 
     def __init__(self, plan, rng=None):
         self.rng = rng or random.Random(0)

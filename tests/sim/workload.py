@@ -61,6 +61,7 @@ class Workload:
         self.rng, self.plan = rng, plan
         self.history = [[]]  # Prompts and whole conversations, for later requests to build on.
         self.families = 0
+        self.public_tokens = rng.choice([0, 0, 0, 4])
 
     def requests(self):
         rng = self.rng
@@ -104,7 +105,11 @@ class Workload:
             cuts = sorted(rng.sample(range(24), 4))
             ranges = [
                 TokenRangeRetentionConfig(
-                    token_start=start, token_end=end, priority=self.priority(), duration_ms=self.duration()
+                    token_start=start,
+                    token_end=end,
+                    priority=self.priority(),
+                    duration_ms=self.duration(),
+                    renew_on_reuse=rng.random() < 0.3,
                 )
                 for start, end in [
                     (rng.choice([0, cuts[0]]), cuts[1]),
@@ -117,7 +122,7 @@ class Workload:
                 decode_duration_ms=self.duration(),
             )
         salt, tenant = rng.choice([None, None, None, "s"]), rng.choice(["a", "a", "a", "b"])
-        return CachePolicy(salt, rng.random() < 0.9, retention, tenant)
+        return CachePolicy(salt, rng.random() < 0.9, retention, tenant, self.public_tokens)
 
     def priority(self):
         return self.rng.choice([0, 29, 35, 80, 100])

@@ -1,0 +1,162 @@
+"""A connector that keeps pages in a folder which several clusters share, such as a network volume."""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field
+
+from kvcache.config import Settings, Size
+from kvcache.connector import Layout, NewPages, PageRef, Wanted
+from kvcache.keys import Scope
+from kvcache.retention import DEFAULT_PRIORITY, Priority, Retention
+from kvcache.storage.lane import Lane
+from kvcache.storage.memory import DeviceCopier
+from kvcache.storage.volume import Volume
+from kvcache.transfers import PageHeader
+
+_MOST_UNWRITTEN_BYTES = 512 << 20
+_MOST_QUEUED_CALLS = 1024
+_CLOSE_S = 10.0
+
+
+class _Arguments(Settings):
+    path: Path
+    max_size: Size = Field(gt=0)
+    min_priority: Priority = DEFAULT_PRIORITY
+
+
+class SharedFolderConnector:
+    """Both halves in one object. Files go through a buffer, so a hung volume pins no slot."""
+
+    capacity_only = False
+    per_group_priorities = True
+
+    def __init__(self, **arguments: Any) -> None:
+        self._settings = _Arguments(**arguments)
+        self.scheduler = self.worker = self
+        self._slots = threading.Lock()  # Held while a slot is touched, and while a future is ended.
+        self._unwritten_bytes = 0
+        self._purges: list[Scope] = []  # Under way.
+
+    def register(self, layout: Layout) -> None:
+        self._layout = layout
+        self._copier = DeviceCopier(layout.pages[0].device)
+        page_bytes = [group.page_bytes for group in layout.groups]
+        self._volume = Volume(self._settings.path, layout.fingerprint, page_bytes, self._settings.max_size)
+        self._stager, self._writer = Lane("saltern-stage"), Lane("saltern-share")
+        self._readers = Lane("saltern-fetch", 4)
+
+    def offer(self, wanted: Wanted) -> Future[int]:
+        if any(scope.covers(wanted.owner) for scope in list(self._purges)):
+            wanted = wanted._replace(keys=[])
+        return self._start(self._readers, lambda _: self._longest(wanted))
+
+    def published(self, groups: Sequence[NewPages]) -> list[PageRef]:
+        pages = (page for group in groups for page in group.pages)
+        return [page for page in pages if page.header.retention.priority >= self._settings.min_priority]
+
+    def purge(self, scope: Scope) -> None:
+        def delete() -> None:
+            self._volume.purge(scope)
+            self._purges.remove(scope)  # After a failure it stays, and keeps the pages from being offered.
+
+        self._purges.append(scope)
+        # By way of both lanes, so that it comes after every save that has begun.
+        self._stager.calls.put(lambda: self._writer.calls.put(delete))
+
+    def load(self, pages: Sequence[PageRef]) -> Future[list[Retention | None]]:
+        return self._start(self._readers, partial(self._load, pages, self._copier.mark()))
+
+    def save(self, pages: Sequence[PageRef]) -> Future[None]:
+        return self._start(self._stager, partial(self._stage, pages, self._copier.mark()))
+
+    def abandon(self, future: Future[Any]) -> None:
+        self._end(future, TimeoutError("the shared folder is too slow"))
+
+    def close(self) -> None:
+        deadline = time.monotonic() + _CLOSE_S
+        for lane in (self._stager, self._writer, self._readers):
+            lane.close(deadline)
+
+    def _start(self, lane: Lane, work: Callable[[Future[Any]], Any]) -> Future[Any]:
+        future: Future[Any] = Future()
+
+        def run() -> None:
+            try:
+                self._end(future, work(future))
+            except Exception as error:
+                self._end(future, error)
+
+        if lane.calls.qsize() < _MOST_QUEUED_CALLS:
+            lane.calls.put(run)
+        else:
+            self.abandon(future)
+        return future
+
+    def _end(self, future: Future[Any], outcome: object) -> None:
+        with self._slots:
+            if future.done():
+                return
+            if isinstance(outcome, Exception):
+                future.set_exception(outcome)
+            else:
+                future.set_result(outcome)
+
+    def _longest(self, wanted: Wanted) -> int:
+        size, groups = self._layout.tokens_per_block, self._layout.groups
+        known: dict[tuple[int, int], bool] = {}
+
+        def has(group: int, block: int) -> bool:
+            if (group, block) not in known:
+                known[group, block] = self._volume.files.path_of(group, wanted.keys[block]).exists()
+            return known[group, block]
+
+        first, end = wanted.matched_tokens // size, len(wanted.keys)
+        required = [(index, group) for index, group in enumerate(groups) if not group.optional]
+        for index, group in required:
+            if (
+                group.reach_blocks(size) is None
+            ):  # It needs every block, so the first that is missing ends it.
+                end = next((block for block in range(first, end) if not has(index, block)), end)
+        for blocks in range(end, first, -1):
+            needs = ((index, reversed(group.needed_blocks(blocks * size, size))) for index, group in required)
+            if all(block < first or has(index, block) for index, needed in needs for block in needed):
+                return blocks * size
+        return 0
+
+    def _load(self, pages: Sequence[PageRef], after: Any, future: Future[Any]) -> list[Retention | None]:
+        loaded: list[Retention | None] = []
+        for header, _, slot in pages:
+            target = self._layout.pages[header.group][slot]
+            payload = memoryview(bytearray(target.nbytes))
+            if (retention := self._volume.read(header.group, header.key, payload)) is None:
+                break
+            with self._slots:
+                if future.done():
+                    break
+                self._copier.copy([(target, payload)], after)
+            loaded.append(retention)
+        return loaded + [None] * (len(pages) - len(loaded))
+
+    def _stage(self, pages: Sequence[PageRef], after: Any, future: Future[Any]) -> None:
+        for header, _, slot in pages:
+            source = self._layout.pages[header.group][slot]
+            with self._slots:
+                if future.done() or self._unwritten_bytes >= _MOST_UNWRITTEN_BYTES:
+                    return
+                payload = memoryview(bytearray(source.nbytes))
+                self._copier.copy([(payload, source)], after)
+                self._unwritten_bytes += payload.nbytes
+            self._writer.calls.put(partial(self._write, header, payload))
+
+    def _write(self, header: PageHeader, payload: memoryview) -> None:
+        try:
+            self._volume.write(header, payload)
+        finally:
+            with self._slots:
+                self._unwritten_bytes -= payload.nbytes
