@@ -24,6 +24,7 @@ from actors.requests import (
     UnavailableError,
     Update,
 )
+from kvcache.errands import PageBundle
 from kvcache.events import CacheEvent, Changes, PageRecord, SharedRetention, Snapshot
 from kvcache.keys import Key
 from kvcache.tiers import Tier
@@ -117,10 +118,10 @@ class Replica:
 
     # For peers.
 
-    async def export_pages(self, parent: Key, keys: list[Key]) -> Any:
+    async def export_pages(self, parent: Key, keys: list[Key]) -> PageBundle:
         return await self._engine.export_pages(parent, keys)
 
-    async def inherit_pages(self, bundle: Any) -> int:
+    async def inherit_pages(self, bundle: PageBundle) -> int:
         return await self._engine.import_pages(bundle, urgent=False)
 
     # For the publisher.

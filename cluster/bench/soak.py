@@ -1,6 +1,7 @@
 """Mixed load on a private cluster while its replicas and its Redis are killed."""
 
 import asyncio
+import os
 import statistics
 import tempfile
 import time
@@ -157,7 +158,8 @@ class _Soak:
             await asyncio.sleep(0.5)
 
     async def _describe(self) -> Any:
-        response = await self._http.get("/admin/cluster")
+        key = os.environ.get("SALTERN_ADMIN_KEY")  # The server has inherited it.
+        response = await self._http.get("/admin/cluster", headers={"x-api-key": key} if key else None)
         if response.is_error:
             raise refusal(response)
         return response.json()["replicas"]

@@ -96,7 +96,7 @@ async def _serve(
         say(f"Logs are in {folder}/session_latest/logs/serve until the server stops")
         say(_invitation(host, port, config.model_name))
         options = uvicorn.Config(
-            app, log_level="warning", access_log=False, timeout_keep_alive=75, lifespan="on"
+            app, log_level="warning", access_log=False, timeout_keep_alive=75, lifespan="off"
         )
         options.timeout_graceful_shutdown = round(config.drain_timeout_s)
         await _HttpServer(options, dispatcher, say).serve([listener])
@@ -160,4 +160,9 @@ class _HttpServer(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._say("Finishing the open requests; Ctrl-C again drops them")
         self._dispatcher.end_event_streams()
+        logging.getLogger("uvicorn.error").addFilter(_not_a_dropped_request)
         await super().shutdown(sockets)
+
+
+def _not_a_dropped_request(record: logging.LogRecord) -> bool:
+    return not (record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError))

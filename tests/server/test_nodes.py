@@ -28,7 +28,7 @@ def settings(small_model, redis_server, tmp_path_factory):
     cache = {
         "max_tokens": POOL_TOKENS,
         "host_cache_size": 128 * PAGE_BYTES,
-        "disk_cache_size": 1024 * PAGE_BYTES,
+        "disk_cache_size": 256 * PAGE_BYTES,
         "disk_cache_path": str(tmp_path_factory.mktemp("pages")),
         "eviction": "lru",
     }
