@@ -15,6 +15,7 @@ _SIZE_CLASSES = 12  # By powers of two.
 _LANDMARK_TOKENS = 256
 _LEAST_LANDMARKS = 1 << 16
 _REMEMBERED_CAPACITIES = 4  # A large cache remembers this many times what it holds.
+_MAX_EXPECTED = 1024
 _REFIT_RELEASES = 64
 _HALF_LIFE_RELEASES = 8192
 _REVIEWS_PER_RELEASE = 16
@@ -23,7 +24,8 @@ _REVIEWS_PER_RELEASE = 16
 class _Family(IntEnum):
     CONVERSATION = 0  # Each sequence extends the whole of the one before.
     SHARED = 1  # A prefix at whose end sequences part ways.
-    ARRIVED = 2  # A conversation whose earlier turns ran elsewhere, or before a restart.
+    ARRIVED = 2  # A conversation whose earlier turns are unknown, as after a restart.
+    LENT = 3  # A conversation that has moved on to a peer.
 
 
 @dataclass(slots=True, eq=False)
@@ -54,6 +56,7 @@ class ReuseModel:
         self._landmarks: OrderedDict[Key, _Landmark] = OrderedDict()
         self._hazards = Hazards((len(_Family), _USE_CLASSES, _SIZE_CLASSES))
         self._open: deque[Cohort] = deque()  # Those that may have blocks waiting.
+        self._expected: OrderedDict[Key, int] = OrderedDict()
         self._releases = 0
         self._released_blocks = 0
 
@@ -67,10 +70,36 @@ class ReuseModel:
     def release(self, keys: Sequence[Key], hit_blocks: int, began_at: float, now: float) -> list[Cohort]:
         """Learn from a finished sequence. Returns the cohorts that its blocks now form, in their order."""
         ends = self._landmark_ends(len(keys))
-        known = [(end, mark) for end in ends if (mark := self._landmarks.pop(keys[end - 1], None))]
-        self._count_returns([mark for _, mark in known], began_at)
+        known = self._recall(keys, ends, began_at)
         arrived = len(known) < len(ends) and ends[len(known)] <= hit_blocks
         cohorts = _classify(keys, known, hit_blocks, arrived, now)
+        turns = self._expected.pop(keys[hit_blocks - 1], None) if arrived else None
+        if turns is not None and (last := cohorts[-1]).last_key:
+            last.uses, last.kind = turns + 1, _kind(_Family.CONVERSATION, turns + 1, len(keys) - hit_blocks)
+        self._record(keys, ends, cohorts, now)
+        return cohorts
+
+    def lend(self, keys: Sequence[Key], now: float) -> list[Cohort]:
+        """As `release`, for blocks that a peer has fetched: they have returned, though to another cache."""
+        ends = self._landmark_ends(len(keys))
+        cohorts = _classify(keys, self._recall(keys, ends, now), len(keys), False, now)
+        if cohorts and (last := cohorts[-1]).last_key:
+            last.uses, last.kind = last.uses - 1, _kind(_Family.LENT, 0, 0)
+        self._record(keys, ends, cohorts, now)
+        return cohorts
+
+    def expect(self, last_key: Key, turns: int) -> None:
+        """A conversation that has had `turns` returns on a peer is about to go on here."""
+        self._expected[last_key] = turns
+        if len(self._expected) > _MAX_EXPECTED:
+            self._expected.popitem(last=False)
+
+    def _recall(self, keys: Sequence[Key], ends: list[int], moment: float) -> list[tuple[int, _Landmark]]:
+        known = [(end, mark) for end in ends if (mark := self._landmarks.pop(keys[end - 1], None))]
+        self._count_returns([mark for _, mark in known], moment)
+        return known
+
+    def _record(self, keys: Sequence[Key], ends: list[int], cohorts: list[Cohort], now: float) -> None:
         for start, end in pairwise([0, *ends]):
             cohort = cohorts[0] if end <= cohorts[0].end else cohorts[-1]
             cohort.waiting += end - start
@@ -81,7 +110,6 @@ class ReuseModel:
             self._count_wait(cohort, now)
             cohort.waiting -= blocks
         self._review(len(keys), now)
-        return cohorts
 
     def _landmark_ends(self, blocks: int) -> list[int]:
         """Block counts: doubling up to the stride, so that short prompts are sampled too."""
@@ -115,9 +143,9 @@ class ReuseModel:
         self._releases += 1
         self._released_blocks += blocks
         if self._releases % _REFIT_RELEASES == 0:
-            # The blocks of one sequence return together, so one sequence is the unit of evidence.
+            # The blocks of one sequence return together, so the prior is half a sequence.
             keep = 0.5 ** (_REFIT_RELEASES / max(_HALF_LIFE_RELEASES, len(self._open)))
-            self._hazards.refit(self._released_blocks / self._releases, keep)
+            self._hazards.refit(max(1, self._released_blocks / self._releases) / 2, keep)
 
 
 def _classify(

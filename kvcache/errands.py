@@ -50,6 +50,7 @@ class PageBundle:
     keys: list[Key] = field(default_factory=list)
     headers: list[PageHeader] = field(default_factory=list)
     data: NDArray[np.uint8] = field(default_factory=lambda: np.empty(0, np.uint8))
+    turns: int | None = None  # Of the conversation that these blocks end, for adaptive eviction.
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -131,9 +132,11 @@ class Errands:
             self._ledger.settle(page)
         if failed:
             return PageBundle()
-        return PageBundle(list(keys[: len(blocks)]), headers, data)
+        return PageBundle(list(keys[: len(blocks)]), headers, data, self._ledger.lend(pages))
 
     def import_(self, bundle: PageBundle, urgent: bool) -> Steps[int]:
+        if self._ledger.reuse is not None and bundle.turns is not None:
+            self._ledger.reuse.expect(bundle.keys[-1], bundle.turns)
         parts = dict(zip(bundle.headers, self._parts(bundle.headers, bundle.data), strict=True))
 
         def fill(headers: list[PageHeader], pages: list[Page]) -> Steps[list[Retention | None]]:

@@ -88,6 +88,21 @@ class Ledger:
         page.stamp = next(self.stamps)
         self.requeue(page)
 
+    def lend(self, pages: Sequence[Page]) -> int | None:
+        """A peer has copied these pages, heads first. Returns the turns of the conversation that they end."""
+        if self.reuse is None:
+            return None
+        for page in reversed(pages):  # The cluster loses nothing with them, so they leave first.
+            page.stamp = next(self.early_stamps)
+            self.requeue(page)
+        chain = list(self.trees[pages[-1].group].ancestors(pages[-1].key))[::-1]
+        cohorts = self.reuse.lend([page.key for page in chain], self.now)
+        for cohort in cohorts:
+            for page in chain[cohort.start : cohort.end]:
+                page.cohort = cohort
+                self.requeue(page)
+        return cohorts[-1].uses if cohorts and cohorts[-1].last_key else None
+
     def lock(self, pages: Sequence[Page]) -> None:
         """Lock pages of one group, heads first."""
         if not pages:

@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from math import inf
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar
 
 from kvcache.keys import Key
 from kvcache.tiers import Tier
@@ -13,8 +13,11 @@ from router.load import Booking, Load
 from router.mirror import Match, Mirror
 
 Policy = Literal["cost", "round-robin", "least-load"]
+_Value = TypeVar("_Value")
 
-_MAX_REMEMBERED = 4096
+_MAX_REGRETS = 4096
+_MAX_HOMES = 1 << 16
+_HOME_DISCOUNT = 0.9  # About the pull that pages have where they lie, when peers can fetch them.
 _FORGET_REPLICA_S = 60.0
 _DECODE_SAMPLES = 16  # The span of the running mean of decoding time.
 _NO_MATCH = Match()
@@ -76,6 +79,9 @@ class Router:
         self._costs: dict[str, Costs] = {}
         self._decode_s = 0.0
         self._turn = 0
+        # Where each recent prompt went. That replica's eviction policy remembers a conversation that it has
+        # evicted, and any other would take the next turn for a stranger's long first prompt.
+        self._homes: OrderedDict[Key, str] = OrderedDict()
         self._regrets: OrderedDict[Key, float] = OrderedDict()
 
     def route(
@@ -87,11 +93,13 @@ class Router:
         max_tokens: int = 1,
         store: bool = True,
         among: Collection[str] | None = None,
+        short_key: Key | None = None,
     ) -> Route:
         """Rank the replicas, and book the request on the first.
 
         `keys` are the prompt's whole blocks; pass none if the request cannot reuse. `store` is whether it
         leaves its pages behind. `among` names the candidates, if they are not all that the mirror knows.
+        `short_key` identifies a prompt that is shorter than a block, of which the index never hears.
         """
         names = list(self._mirror.replicas if among is None else among)
         if not names:
@@ -103,8 +111,10 @@ class Router:
             ((held[name][0], name) for name in names if name not in self._suspects), default=(0, "")
         )
         source = matches.get(peer, _NO_MATCH)._replace(blocks=peer_blocks if self._peer_fetch else 0)
+        ends = keys or ([short_key] if short_key else [])
+        home = next(filter(None, map(self._homes.get, reversed(ends[peer_blocks:]))), None)
         offers = [
-            self._offer(name, matches.get(name, _NO_MATCH), held[name][1], source, prompt_tokens, now)
+            self._offer(name, matches.get(name, _NO_MATCH), held[name][1], source, prompt_tokens, now, home)
             for name in names
         ]
         ranked = self._rank(offers)
@@ -117,6 +127,8 @@ class Router:
             best.replica, keys[held[best.replica][0] :] if store else (), tokens, best.work_s, now
         )
         self._loads[best.replica].book(booking)
+        if ends and store:
+            _remember(self._homes, ends[-1], best.replica, _MAX_HOMES)
         fetched = range(best.hit_blocks, best.reused_blocks)
         return Route(
             replicas=tuple(offer.replica for offer in ranked),
@@ -180,7 +192,14 @@ class Router:
         return matches
 
     def _offer(
-        self, name: str, match: Match, hit_blocks: int, source: Match, prompt_tokens: int, now: float
+        self,
+        name: str,
+        match: Match,
+        hit_blocks: int,
+        source: Match,
+        prompt_tokens: int,
+        now: float,
+        home: str | None,
     ) -> _Offer:
         load, size = self._loads[name], self._tokens_per_block
         costs = self._costs.get(name, self._typical) if load.requests else self._typical
@@ -208,10 +227,18 @@ class Router:
                 # It starts only when others end, and they end at a rate of `batch` in one decoding time.
                 delay_s += self._decode_s * (max(0, load.requests - batch) + 1) / min(batch, load.requests)
         # Work counts twice: this request waits for it, and so does the next one on that replica.
-        cost_s = delay_s + 2 * work_s
+        cost_s = delay_s + 2 * work_s * (_HOME_DISCOUNT if name == home else 1)
         suspect = name in self._suspects
         return _Offer(
-            suspect, cost_s, evicts, load.assigned_tokens, name, delay_s, work_s, hit_blocks, reused_blocks
+            suspect,
+            cost_s,
+            evicts,
+            load.assigned_tokens,
+            name,
+            delay_s,
+            work_s,
+            hit_blocks,
+            reused_blocks,
         )
 
     def _rank(self, offers: list[_Offer]) -> list[_Offer]:
@@ -240,6 +267,11 @@ class Router:
         # Each request that shares the replica adds a token to every step of this one's decoding.
         sharers = max(0, self._loads[best.replica].requests - self._loads[calm.replica].requests)
         slowed_s = min(self._decode_s, max_tokens * sharers * self._typical.compute_s)
-        self._regrets[prefix] = regret_s + best.delay_s - calm.delay_s + slowed_s
-        if len(self._regrets) > _MAX_REMEMBERED:
-            self._regrets.popitem(last=False)
+        _remember(self._regrets, prefix, regret_s + best.delay_s - calm.delay_s + slowed_s, _MAX_REGRETS)
+
+
+def _remember(recent: OrderedDict[Key, _Value], key: Key, value: _Value, capacity: int) -> None:
+    recent[key] = value
+    recent.move_to_end(key)
+    if len(recent) > capacity:
+        recent.popitem(last=False)

@@ -36,7 +36,7 @@ _BLOCK_TOKENS = 16
 _RANKINGS = 500
 _BATCH_PAGES = 64  # About what a busy replica computes between two polls.
 _PAGES = 2 * LOG_BATCHES * _BATCH_PAGES
-# A replica that computes this many tokens a second into a full cache stores and removes a page for each block.
+# A busy replica computes into a full cache, so it stores a page and removes one for each block.
 _BUSY_TOKENS_PER_S = 10_000
 _STATUS = ReplicaStatus(
     8, 2, 6, 4000, 64, {"device": TierUsage(60_000, 0, 50_000)}, Speeds(0.01, 8000)

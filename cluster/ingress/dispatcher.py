@@ -134,6 +134,7 @@ class Dispatcher:
             max_tokens=max_tokens,
             store=request.cache.store,
             among=among,
+            short_key=chain.key_at(len(chain)) if chain.tail else None,
         )
 
     async def _run(self, request: Request, chain: Chain, route: Route) -> AsyncGenerator[Update, None]:

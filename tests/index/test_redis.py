@@ -70,7 +70,7 @@ async def test_two_deployments_share_a_redis_under_versioned_keys_that_expire(re
     assert await second.read({}) == []
     assert (await second.describe([page(0)]))[0].holders == {}
     assert client.keys()
-    assert all(key.startswith("saltern:v1:{a}:") and client.ttl(key) > 0 for key in client.keys())
+    assert all(key.startswith("saltern:v1:{a}:") and client.ttl(key) > 0 for key in client.keys("*"))
     await first.close()
     await second.close()
 
@@ -81,7 +81,7 @@ async def test_memory_levels_off_as_pages_come_and_go(store, client):
         new, old = page(turn), page(turn - 8)
         await writer.send(computed(new), (old, REMOVED), claim(new, 80, 60.0), release(new))
         if turn % LOG_BATCHES == LOG_BATCHES - 1:
-            sizes.append(sum(client.memory_usage(key, samples=0) for key in client.keys()))
+            sizes.append(sum(client.memory_usage(key, samples=0) for key in client.keys("*")))
     assert sizes[2] < 1.1 * sizes[1]
 
 
@@ -93,7 +93,7 @@ async def test_the_records_of_a_departed_replica_are_swept_away(store, client):
     survivor = Writer(store, "b")
     for _ in range(10):
         await survivor.send()
-    assert sorted(key.split("}:")[1] for key in client.keys()) == ["leases", "replica:b"]
+    assert sorted(key.split("}:")[1] for key in client.keys("*")) == ["leases", "replica:b"]
 
 
 async def test_pages_that_redis_evicted_are_noticed(store, client):

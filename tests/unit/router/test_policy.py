@@ -149,6 +149,16 @@ def test_a_remembered_choice_gives_way_to_the_index():
     assert ingress.route(P).hit_blocks == 0
 
 
+@pytest.mark.parametrize(("first", "second"), [(P[:8], P), ([], [])], ids=["evicted", "shorter than a block"])
+def test_a_prompt_that_the_index_does_not_have_goes_back_where_it_was_if_that_costs_little(first, second):
+    ingress = Ingress("abcd")
+    home = ingress.serve(first, short_key=b"key").replicas[0]
+    ingress.now += 2
+    ingress.hear()
+    assert ingress.route(second, short_key=b"key").replicas[0] == home
+    assert ingress.route([], short_key=b"key").replicas[0] != home  # It is busy now.
+
+
 def test_a_request_that_was_given_up_before_its_first_token_is_forgotten():
     ingress = Ingress()
     ingress.router.finish(ingress.route(P), ingress.now)
@@ -173,7 +183,8 @@ def test_the_baselines_ignore_prefixes():
 
 def test_memory_levels_off_even_while_the_index_is_away(monkeypatch):
     monkeypatch.setattr("router.load._MAX_ENDED", 50)
-    monkeypatch.setattr("router.policy._MAX_REMEMBERED", 50)
+    monkeypatch.setattr("router.policy._MAX_REGRETS", 50)
+    monkeypatch.setattr("router.policy._MAX_HOMES", 50)
     ingress, sizes = Ingress(), []
     for number in range(1200):
         keys = keys_of(4, str(number))
