@@ -71,10 +71,20 @@ class CachePolicy:
     retention: KvCacheRetentionConfig | None = None
     tenant: str = ""
     public_tokens: int = 0  # How many leading tokens of the prompt the operator has declared public.
+    routing_hint: str | None = (
+        None  # Requests with the same one prefer the same replica. It isolates nothing.
+    )
 
     def chain(self, fingerprint: str, tokens_per_block: int, tokens: Sequence[int]) -> Chain:
         public = public_prefix(fingerprint, min(self.public_tokens, len(tokens)) // tokens_per_block)
         return Chain(namespace_key(fingerprint, self.tenant, self.salt), tokens_per_block, tokens, public)
+
+
+class Grammar(NamedTuple):
+    """What the generated text must match."""
+
+    lark: str  # In llguidance's dialect.
+    field: str  # The option that asked for it, which is blamed if it cannot be enforced.
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,6 +101,7 @@ class GenerateRequest:
     prompt_logprobs: int | None = None  # The same for the prompt, which then cannot come from the cache.
     generated: tuple[int, ...] = ()  # What an earlier engine produced, when a stream moves.
     family: str | None = None  # Requests of one family have the same prompt, and fork from one another.
+    grammar: Grammar | None = None
 
 
 @dataclass(frozen=True, slots=True)

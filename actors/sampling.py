@@ -76,7 +76,7 @@ def _is_greedy(sampling: Sampling) -> bool:
 def _takes_likeliest(draw: Draw) -> bool:
     sampling = draw.sampling
     penalised = sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
-    return _is_greedy(sampling) and not (penalised or sampling.logit_bias or draw.banned)
+    return _is_greedy(sampling) and not (penalised or sampling.logit_bias or draw.banned or draw.allowed)
 
 
 def _adjusted(logits: NDArray[np.float32], draw: Draw) -> Scores:
@@ -95,6 +95,9 @@ def _adjusted(logits: NDArray[np.float32], draw: Draw) -> Scores:
         )
         scores[generated] -= sampling.presence_penalty + sampling.frequency_penalty * counts
     scores[[token for token in draw.banned if 0 <= token < len(scores)]] = -math.inf
+    if draw.allowed is not None:
+        bits = np.unpackbits(np.frombuffer(draw.allowed, np.uint8), count=len(scores), bitorder="little")
+        scores[bits == 0] = -math.inf
     return scores
 
 

@@ -16,6 +16,7 @@ class Draw:
     prompt_tokens: int
     banned: frozenset[int] = frozenset()
     logprobs: int | None = None
+    allowed: bytes | None = None  # A bit for each token, the lowest first. None allows all.
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,6 +13,7 @@ import torch
 
 from actors.backends.threads import usable_cpus
 from actors.config import EngineConfig
+from actors.engine.grammar import Grammars
 from actors.engine.intake import Intake
 from actors.engine.loop import EngineLoop
 from actors.engine.mailbox import Mailbox
@@ -20,7 +21,7 @@ from actors.engine.planning import largest_batch, plan_for_layout, step_tokens
 from actors.engine.scheduler import Limits, Scheduler
 from actors.engine.speed import StepClock
 from actors.models.checkpoint import Checkpoint
-from actors.requests import ModelInfo, Request, Sampling, UnavailableError, Update
+from actors.requests import GenerateRequest, ModelInfo, Request, Sampling, UnavailableError, Update
 from actors.runner import ModelLayout, ModelRunner
 from actors.step import Draw, Span, SpanResult, Step
 from kvcache import CacheEvent, KvCacheManager, StateGroup, Tier
@@ -99,6 +100,7 @@ class EngineCore:
         self._cache.advance(time.monotonic())
         self._cache.restore(restored)
         self._intake = Intake(self._cache, self.info.fingerprint, layout.vocab_size, budget)
+        self._grammars = Grammars(self.checkpoint.path, self.info)
         limits = Limits(budget, config.max_queued_requests, config.kv_cache.enable_block_reuse)
         self._scheduler = Scheduler(self._cache, limits, replica_id)
         self._report()
@@ -108,7 +110,8 @@ class EngineCore:
 
     async def stream(self, request: Request, *, fetched: range = range(0)) -> AsyncGenerator[Update, None]:
         """`fetched` are the blocks that were just imported from a peer, to be reported as such."""
-        job, mailbox = self._intake.job_for(request), Mailbox()
+        matcher = await self._grammars.matcher(request) if isinstance(request, GenerateRequest) else None
+        job, mailbox = self._intake.job_for(request, matcher), Mailbox()
         job.fetched = fetched
         self._loop.submit(job, mailbox)
         finished = False

@@ -1,20 +1,22 @@
 """A request that samples one continuation."""
 
+from actors.engine.grammar import Matcher
 from actors.engine.job import Job
 from actors.engine.strand import Strand
-from actors.requests import FinishReason, GenerateRequest, TokenLogprob
+from actors.requests import FinishReason, GenerateRequest, InvalidRequestError, TokenLogprob
 from actors.step import Draw, Span, SpanResult, Targets
 from kvcache import Chain
 
 
 class Generation(Job):
-    def __init__(self, request: GenerateRequest, chain: Chain) -> None:
+    def __init__(self, request: GenerateRequest, chain: Chain, matcher: Matcher | None = None) -> None:
         tokens = [*request.prompt, *request.generated]
         chain.extend(request.generated)
         strand = Strand(chain, tokens, len(request.prompt), request.cache)
         super().__init__(request.cache, [strand])
         self.family = request.family
         self._request = request
+        self._matcher = matcher
         self._prompt_logprobs: list[TokenLogprob] = []
         if request.prompt_logprobs is not None:
             strand.max_hit = 0
@@ -29,7 +31,10 @@ class Generation(Job):
         made = strand.goal - strand.prompt_tokens
         if count == strand.behind and made < request.max_tokens:
             banned = request.stop_tokens if made < request.min_tokens else frozenset()
-            draw = Draw(request.sampling, strand.tokens, strand.prompt_tokens, banned, request.logprobs)
+            allowed = self._matcher.allowed if self._matcher else None
+            draw = Draw(
+                request.sampling, strand.tokens, strand.prompt_tokens, banned, request.logprobs, allowed
+            )
         return strand.span(count, draw, targets)
 
     def apply(self, strand: Strand, span: Span, result: SpanResult) -> None:
@@ -48,6 +53,11 @@ class Generation(Job):
                 update.logprobs.append(result.logprob)
         update.finish = self._finish(strand, result.token)
         self.done = update.finish is not None
+        if self._matcher and result.token is not None and not self.done:
+            try:
+                self._matcher.advance([result.token])
+            except InvalidRequestError as error:
+                self.done, self.error = True, error
 
     def _finish(self, strand: Strand, token: int | None) -> FinishReason | None:
         if token in self._request.stop_tokens:

@@ -5,6 +5,7 @@ from functools import partial
 
 from actors.engine.beams import BeamSearch, beams_fit
 from actors.engine.generation import Generation
+from actors.engine.grammar import Matcher
 from actors.engine.job import Job
 from actors.engine.scoring import scoring_job
 from actors.requests import BeamRequest, InvalidRequestError, Request, ScoreRequest
@@ -23,7 +24,7 @@ class Intake:
         self._vocab_size = vocab_size
         self._max_num_tokens = max_num_tokens
 
-    def job_for(self, request: Request) -> Job:
+    def job_for(self, request: Request, matcher: Matcher | None = None) -> Job:
         if request.cache.salt == "":
             raise InvalidRequestError("cache_salt", "must not be empty")
         try:
@@ -48,7 +49,7 @@ class Intake:
         self._check_tokens("prompt", request.generated)
         self._check_length("prompt", len(request.prompt) + len(request.generated))
         self._check_tokens("logit_bias", list(request.sampling.logit_bias))
-        return Generation(request, chain(request.prompt))
+        return Generation(request, chain(request.prompt), matcher)
 
     def _check_beams(self, request: BeamRequest) -> None:
         if request.max_tokens < 1:

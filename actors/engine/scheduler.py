@@ -110,7 +110,7 @@ class Scheduler:
                 continue
             job.apply(strand, span, result)
             if job.done:
-                self._end(job)
+                self._end(job, job.error)
             elif job.update is not None:
                 self.changed[job] = None
 
