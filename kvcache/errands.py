@@ -28,6 +28,7 @@ from kvcache.transfers import PageHeader
 MAX_ERRANDS = 256
 MAX_BUNDLE_BYTES = 256 << 20
 _FLUSH_BYTES = 32 << 20
+_PATIENCE_S = 1.0  # How long an errand stands back for running requests that are waiting for slots.
 
 Result = TypeVar("Result")
 Steps = Generator[None, None, Result]
@@ -103,11 +104,12 @@ class Errands:
     def prefetch(self, pages: list[Page], tier: Tier) -> Steps[None]:
         """Raise pages at the cost of older ones that are no dearer, and never of a running request."""
         ceiling = self._shield(pages, min((page.effective for page in pages), default=0))
+        deadline = self._ledger.now + _PATIENCE_S
         while pages := [page for page in pages if page.published and page.tier and page.tier > tier]:
             if self._slots_are_scarce():
-                return
-            complete = self._loader.raise_to(tier, pages, ceiling)
-            if not (complete or self._carrier.busy):
+                if self._ledger.now > deadline:
+                    return
+            elif not (self._loader.raise_to(tier, pages, ceiling) or self._carrier.busy):
                 return
             yield
 
@@ -158,7 +160,13 @@ class Errands:
         known = [page for tree in trees for page in reversed(list(tree.ancestors(headers[0].parent)))]
         known += [page for header in headers if (page := trees[header.group].pages.get(header.key))]
         ceiling = self._shield(known, priority)
-        while (headers := list(filter(self._welcome, headers))) and not self._slots_are_scarce():
+        deadline = ledger.now + _PATIENCE_S
+        while headers := list(filter(self._welcome, headers)):
+            if self._slots_are_scarce():
+                if ledger.now > deadline:
+                    return
+                yield
+                continue
             wanted = Counter(ledger.device[header.group] for header in headers)
             self._offloader.make_room(wanted, ceiling, headers[-1].owner.tenant)
             pages = []

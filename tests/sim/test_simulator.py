@@ -1,0 +1,68 @@
+import pytest
+
+from kvcache import keys
+from kvcache.ledger import Ledger
+from kvcache.offload import Offloader
+from kvcache.tables import BlockTable
+from tests.sim import simulator
+from tests.sim.simulator import simulate
+
+RARE_PATHS = [
+    *("Generation", "BeamSearch", "PackedScoring", "ForkedScoring", "cancelled", "poisoned"),
+    *("QueueFullError", "InvalidRequestError", "turned away"),
+    *("preemptions", "recomputes", "lost_pages", "page copies", "restored", "purged pages"),
+    *("copy_errors", "copy_timeouts", "disk_errors", "connector_errors", "connector loads"),
+    *(
+        "device to host",
+        "host to disk",
+        "device to disk",
+        "disk to host",
+        "disk to buffer",
+        "buffer to device",
+    ),
+    *("hit in device", "hit in host", "hit in disk", "hit in peer", "missed: evicted"),
+]
+
+
+def test_every_answer_is_the_oracles_and_the_rare_paths_run():
+    seen = simulate(range(300))
+    assert [path for path in RARE_PATHS if not seen[path]] == []
+
+
+def test_a_seed_decides_everything():
+    assert simulate(range(5)) == simulate(range(5))
+
+
+def test_it_catches_a_salt_that_is_left_out_of_the_key(monkeypatch):
+    monkeypatch.setattr(
+        "actors.requests.namespace_key", lambda model, tenant, salt: keys.namespace_key(model, tenant)
+    )
+    with pytest.raises(AssertionError, match="a wrong answer"):
+        simulate(range(100))
+
+
+def test_it_catches_a_block_that_is_published_a_token_early(monkeypatch):
+    commit = BlockTable.commit
+
+    def early(table, computed):
+        commit(table, min(computed + 1, len(table.terms.chain), len(table.slots) * table.size))
+
+    monkeypatch.setattr(BlockTable, "commit", early)
+    with pytest.raises(AssertionError, match="a wrong answer"):
+        simulate(range(100))
+
+
+def test_it_catches_a_failed_offload_that_is_taken_for_a_good_one(monkeypatch):
+    end = Offloader._end
+    monkeypatch.setattr(
+        Offloader, "_end", lambda offloader, eviction, failed: end(offloader, eviction, set())
+    )
+    with pytest.raises(AssertionError, match="a wrong answer"):
+        simulate(range(200))
+
+
+def test_it_catches_a_leaked_slot(monkeypatch):
+    monkeypatch.setattr(Ledger, "delete_file", lambda ledger, page, slot: None)
+    monkeypatch.setattr(simulator, "MOST_CALM_TURNS", 200)
+    with pytest.raises(AssertionError, match="a slot has leaked"):
+        simulate(range(100))
