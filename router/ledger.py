@@ -31,6 +31,14 @@ class _Record(NamedTuple):
     priority: int = DEFAULT_PRIORITY
     duration_s: float | None = None
     deadline: float | None = None
+    renewing: bool = False
+
+    def claimed(
+        self, priority: int | None = None, duration_s: float | None = None, renewing: bool = False
+    ) -> "_Record":
+        if self.renewing and priority is None and duration_s is None:
+            return self._replace(deadline=None)
+        return _Record(self.priority if priority is None else priority, duration_s, None, renewing)
 
 
 @dataclass(slots=True)
@@ -135,17 +143,19 @@ class Ledger:
         if page in self._records and page not in replica.tiers:
             replica.due[page] = None
             if code & COMPUTED:
-                self._records[page] = _Record(self._current(page, now).priority)
+                self._records[page] = self._current(page, now).claimed()
         replica.tiers[page] = code & ~COMPUTED
 
     def _note(self, replica: _Replica, note: Note, now: float) -> None:
-        page, record = note.page, self._current(note.page, now)
-        priority = record.priority if note.priority is None else note.priority
+        page = note.page
         if note.kind == NoteKind.CLAIM:
-            self._records[page] = _Record(priority, note.duration_s)
+            self._records[page] = self._current(page, now).claimed(
+                note.priority, note.duration_s, note.renewing
+            )
         elif note.kind == NoteKind.SEED and page not in self._records:
+            assert note.priority is not None
             deadline = None if note.expires_in_s is None else now + note.expires_in_s
-            self._records[page] = _Record(priority, note.duration_s, deadline)
+            self._records[page] = _Record(note.priority, note.duration_s, deadline, note.renewing)
         if page not in replica.tiers:
             return
         replica.due[page] = None  # The cache ignored any verdict that crossed this note.
@@ -181,8 +191,8 @@ class Ledger:
         return record
 
     def _retention(self, page: PageId, now: float) -> Retention:
-        priority, duration_s, deadline = self._current(page, now)
-        return Retention(priority, duration_s, None if deadline is None else deadline - now)
+        priority, duration_s, deadline, renewing = self._current(page, now)
+        return Retention(priority, duration_s, None if deadline is None else deadline - now, renewing)
 
 
 def _notify(holders: Iterable[_Replica], page: PageId) -> None:

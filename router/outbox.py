@@ -109,8 +109,10 @@ def _moves(events: Iterable[CacheEvent]) -> Iterator[bytes]:
 
 
 def _note(note: RetentionNote) -> Note:
-    fields = note.claim or note.retention or ()
-    return Note(NoteKind[note.kind.upper()], page_id(note.group, note.key), *fields)
+    kind, page = NoteKind[note.kind.upper()], page_id(note.group, note.key)
+    if claim := note.claim:
+        return Note(kind, page, claim.priority, claim.duration_s, renewing=claim.renewing)
+    return Note(kind, page, *note.retention) if note.retention else Note(kind, page)
 
 
 def _restate(snapshot: Snapshot, unsent: list[Note]) -> Iterator[Note]:

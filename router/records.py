@@ -48,6 +48,7 @@ class Note(NamedTuple):
     priority: int | None = None
     duration_s: float | None = None
     expires_in_s: float | None = None
+    renewing: bool = False
 
 
 class Batch(NamedTuple):

@@ -4,7 +4,7 @@ local MINE, PAGES, HOLDS, DUE, SENT, LOG =
   key('replica', me), key('pages', me), key('holds', me), key('due', me), key('sent', me), key('log', me)
 local REMOVED, COMPUTED = 3, 4
 local CLAIM, RELEASE, SEED = 0, 2, 3
-local NOTE = '<Bc' .. PAGE_ID_BYTES .. 'bdd'
+local NOTE = '<Bc' .. PAGE_ID_BYTES .. 'bddB'
 local REFUSED = {0, {}, {}}
 
 local function parse_moves()
@@ -21,7 +21,8 @@ local function parse_notes()
   local notes, at = {}, 1
   while at <= #packed_notes do
     local note = {}
-    note.kind, note.page, note.priority, note.duration, note.expires_in, at = struct.unpack(NOTE, packed_notes, at)
+    note.kind, note.page, note.priority, note.duration, note.expires_in, note.renewing, at =
+      struct.unpack(NOTE, packed_notes, at)
     notes[#notes + 1] = note
   end
   return notes
@@ -39,6 +40,12 @@ local function retained_pages(moved, notes)
   return pages
 end
 
+local function claimed(record, priority, duration, renewing)
+  local old_priority, old_duration, _, old_renewing = current(record)
+  if old_renewing == 1 and priority == NONE and duration == NONE then duration, renewing = old_duration, 1 end
+  return struct.pack(RECORD, priority == NONE and old_priority or priority, duration, NONE, renewing)
+end
+
 local function apply_move(state, code)
   if code == REMOVED then
     state.copies[me], state.holds[me], state.due = nil, nil, false
@@ -48,18 +55,17 @@ local function apply_move(state, code)
     state.copies[me] = true
     if state.record then
       state.due = true
-      if code >= COMPUTED then state.record = struct.pack(RECORD, (current(state.record)), NONE, NONE) end
+      if code >= COMPUTED then state.record = claimed(state.record, NONE, NONE, 0) end
     end
   end
 end
 
 local function apply_note(state, note)
-  local priority = note.priority == NONE and current(state.record) or note.priority
   if note.kind == CLAIM then
-    state.record = struct.pack(RECORD, priority, note.duration, NONE)
+    state.record = claimed(state.record, note.priority, note.duration, note.renewing)
   elseif note.kind == SEED and not state.record then
     local deadline = note.expires_in == NONE and NONE or now + note.expires_in
-    state.record = struct.pack(RECORD, priority, note.duration, deadline)
+    state.record = struct.pack(RECORD, note.priority, note.duration, deadline, note.renewing)
   end
   if not state.copies[me] then return end
   state.due = true -- The cache ignored any verdict that crossed this note.

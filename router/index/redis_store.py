@@ -28,8 +28,8 @@ from router.records import (
 FORMAT_VERSION = 1
 _TIMEOUT_S = 2.0
 _NONE = -1  # In place of a priority or a time that is not set.
-_NOTE = struct.Struct(f"<B{PAGE_ID_BYTES}sbdd")
-_RETENTION = struct.Struct("<bdd")
+_NOTE = struct.Struct(f"<B{PAGE_ID_BYTES}sbdd?")
+_RETENTION = struct.Struct("<bdd?")
 _CONSTANTS = {
     "PAGE_ID_BYTES": PAGE_ID_BYTES,
     "BATCH_ITEMS": BATCH_ITEMS,
@@ -107,5 +107,4 @@ def _pack_note(note: Note) -> bytes:
 
 
 def _unpack_retention(packed: bytes) -> Retention:
-    priority, *times = _RETENTION.unpack(packed)
-    return Retention(priority, *(None if time == _NONE else time for time in times))
+    return Retention._make(None if field == _NONE else field for field in _RETENTION.unpack(packed))

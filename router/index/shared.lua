@@ -2,7 +2,7 @@
 local prefix, lease_s = KEYS[1], tonumber(ARGV[1])
 local LEASES, RETENTION, SWEEP = prefix .. 'leases', prefix .. 'retention', prefix .. 'sweep'
 local PARTS = {'replica', 'pages', 'holds', 'due', 'sent', 'log'}
-local RECORD = '<bdd'
+local RECORD = '<bddB'
 local ABANDONED_S = 3600 -- The keys of a deployment that has gone away expire by themselves.
 
 local clock = redis.call('TIME')
@@ -24,18 +24,18 @@ local function over(command, name, items)
   return replies
 end
 
--- A stored record as priority, duration and deadline. One that is missing or overdue reads as the default.
+-- Priority, duration, deadline, and whether a plain reuse renews it. A missing or overdue record is the default.
 local function current(record)
   if record then
-    local priority, duration, deadline = struct.unpack(RECORD, record)
-    if deadline == NONE or deadline > now then return priority, duration, deadline end
+    local priority, duration, deadline, renewing = struct.unpack(RECORD, record)
+    if deadline == NONE or deadline > now then return priority, duration, deadline, renewing end
   end
-  return DEFAULT_PRIORITY, NONE, NONE
+  return DEFAULT_PRIORITY, NONE, NONE, 0
 end
 
 local function verdict(record)
-  local priority, duration, deadline = current(record)
-  return struct.pack(RECORD, priority, duration, deadline == NONE and NONE or deadline - now)
+  local priority, duration, deadline, renewing = current(record)
+  return struct.pack(RECORD, priority, duration, deadline == NONE and NONE or deadline - now, renewing)
 end
 
 -- By page: its record, and the replicas that have a copy or a reference. Two commands for each replica.
@@ -61,13 +61,13 @@ local function survey(pages)
 end
 
 local function counted_down(state)
-  local priority, duration, deadline = current(state.record)
+  local priority, duration, deadline, renewing = current(state.record)
   if next(state.holds) then
     deadline = NONE
   elseif duration ~= NONE and deadline == NONE then
     deadline = now + duration
   end
-  return struct.pack(RECORD, priority, duration, deadline)
+  return struct.pack(RECORD, priority, duration, deadline, renewing)
 end
 
 -- Starts or stops the countdown of surveyed pages, stores them, and tells every copy what changed.

@@ -51,8 +51,17 @@ async def test_a_claim_without_a_priority_keeps_it_and_replaces_the_duration(sto
 async def test_computing_a_page_again_is_a_claim_and_receiving_a_copy_is_not(store):
     await Writer(store, "a").send(computed(P), claim(P, 80, 60.0), release(P))
     copied = await Writer(store, "b").send((P, Tier.DEVICE))
-    assert copied[P] == pytest.approx((80, 60, 60), abs=5)
+    assert copied[P] == pytest.approx(Retention(80, 60, 60), abs=5)
     assert await Writer(store, "c").send(computed(P)) == {P: Retention(80)}
+
+
+async def test_a_plain_reuse_anywhere_restarts_a_renewing_duration(store):
+    await Writer(store, "a").send(computed(P), claim(P, 70, 60.0, renewing=True), release(P))
+    await asyncio.sleep(0.02)
+    b = Writer(store, "b")
+    assert (await b.send(computed(P)))[P] == pytest.approx(Retention(70, 60, 60, True), abs=1e-3)
+    assert await b.send(claim(P)) == {P: Retention(70, 60, None, True)}
+    assert await b.send(claim(P, 50)) == {P: Retention(50)}
 
 
 async def test_the_countdown_starts_at_the_last_release_anywhere(store):
@@ -60,7 +69,7 @@ async def test_the_countdown_starts_at_the_last_release_anywhere(store):
     await b.send(hold(P))
     assert await a.send(claim(P, 80, 0.1), release(P)) == {P: Retention(80, 0.1, None)}
     await asyncio.sleep(0.15)
-    assert (await b.send(release(P)))[P] == pytest.approx((80, 0.1, 0.1), abs=1e-3)
+    assert (await b.send(release(P)))[P] == pytest.approx(Retention(80, 0.1, 0.1), abs=1e-3)
     await asyncio.sleep(0.15)
     assert await entry(store) == ({"a": Tier.DEVICE, "b": Tier.DEVICE}, Retention())
 
@@ -85,7 +94,7 @@ async def test_a_dead_replica_loses_its_pages_and_its_references(open_store):
     a, b = await two_copies(store)
     await a.send(claim(P, 80, 60.0))
     await asyncio.sleep(0.55)
-    assert (await b.send())[P] == pytest.approx((80, 60, 60), abs=1)
+    assert (await b.send())[P] == pytest.approx(Retention(80, 60, 60), abs=1)
     assert (await entry(store)).holders == {"b": Tier.DEVICE}
     assert [member.replica for member in await store.read({})] == ["b"]
     assert not (await store.publish(a.batch())).accepted
@@ -113,7 +122,7 @@ async def test_a_seed_counts_only_where_the_index_knows_nothing(store):
     await a.send(claim(P, 35))
     assert await b.send(seed(P, 90)) == {P: Retention(35)}
     verdicts = await b.send((Q, Tier.DISK), seed(Q, 90, 60.0, 7.0))
-    assert verdicts[Q] == pytest.approx((90, 60, 7), abs=1e-3)
+    assert verdicts[Q] == pytest.approx(Retention(90, 60, 7), abs=1e-3)
 
 
 async def test_a_repeated_batch_claims_nothing_and_gets_its_verdicts_again(store):

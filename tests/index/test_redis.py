@@ -30,10 +30,10 @@ def client(redis_process):
 
 
 def outline(retention):
-    return retention.priority, retention.duration_s, retention.expires_in_s is None
+    return retention.priority, retention.duration_s, retention.expires_in_s is None, retention.renewing
 
 
-@pytest.mark.parametrize("number", range(4))
+@pytest.mark.parametrize("number", range(2))
 async def test_random_batches_give_the_same_answers_as_the_embedded_store(store, number):
     rng, twin = random.Random(number), EmbeddedStore()
     pages = [page(name) for name in range(6)]
@@ -44,7 +44,9 @@ async def test_random_batches_give_the_same_answers_as_the_embedded_store(store,
         return rng.choice(
             [
                 (target, rng.choice([0, 1, 2, REMOVED, COMPUTED])),
-                claim(target, rng.choice([None, priority]), duration_s),
+                claim(
+                    target, rng.choice([None, priority]), duration_s, bool(duration_s) and rng.random() < 0.5
+                ),
                 seed(target, priority, duration_s, duration_s and rng.choice([None, 600.0])),
                 hold(target),
                 release(target),

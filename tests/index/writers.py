@@ -12,8 +12,8 @@ def computed(page):
     return page, COMPUTED
 
 
-def claim(page, priority=None, duration_s=None):
-    return Note(NoteKind.CLAIM, page, priority, duration_s)
+def claim(page, priority=None, duration_s=None, renewing=False):
+    return Note(NoteKind.CLAIM, page, priority, duration_s, None, renewing)
 
 
 def hold(page):

@@ -27,8 +27,10 @@ def chain_of(tokens, salt=None):
     return Chain(namespace_key("model", salt=salt), BLOCK, list(tokens))
 
 
-def retained(priority, duration_s=None):
-    claim = TokenRangeRetentionConfig(priority=priority, duration_ms=duration_s and 1000 * duration_s)
+def retained(priority, duration_s=None, renewing=False):
+    claim = TokenRangeRetentionConfig(
+        priority=priority, duration_ms=duration_s and 1000 * duration_s, renew_on_reuse=renewing
+    )
     return KvCacheRetentionConfig(token_range_retention_configs=(claim,))
 
 

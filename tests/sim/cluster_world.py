@@ -70,7 +70,9 @@ class World:
 
     def request(self, replica):
         rng = self.rng
-        retention = retained(rng.choice([10, 35, 60, 90]), rng.choice([None, 0.5, 3, 100]))
+        retention = retained(
+            rng.choice([10, 35, 60, 90]), rng.choice([None, 0.5, 3, 100]), rng.random() < 0.3
+        )
         if lease := compute(replica.cache, rng.choice(self.prompts), rng.choice([None, retention])):
             replica.leases.append(lease)
 
@@ -173,6 +175,7 @@ class World:
             ((holders, retention),) = self.index.describe([page_id(0, key)], self.now)
             assert holders == {name: page.tier for name, page in pages.items()}
             for page in pages.values():
+                assert (page.retention.priority, page.retention.duration_s) == retention[:2]
                 assert page.retention == pytest.approx(retention, abs=_LEASE_S), (retention, pages)
             if retention.duration_s is not None:
                 referenced = any(page.held for page in pages.values())

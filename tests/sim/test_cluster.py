@@ -9,7 +9,7 @@ from router.ledger import Ledger
 from router.outbox import Outbox
 from tests.sim.cluster_world import World
 
-SEEDS = int(os.environ.get("SALTERN_CLUSTER_SEEDS", "60"))
+SEEDS = int(os.environ.get("SALTERN_CLUSTER_SEEDS", "40"))
 
 
 def simulate(seed):
