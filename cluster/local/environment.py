@@ -24,8 +24,8 @@ _PRIVATE = {
     "HF_HUB_OFFLINE": "1",  # The model is on disk before Ray starts.
 }
 
-# Nothing reads Ray's metrics or task events here, and they share the cores with the model.
-_FRUGAL = {
+# Ray shares the cores with the model, and nothing reads its metrics or task events. Users may override these.
+_DEFAULTS = {
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",
     "RAY_event_stats": "0",
@@ -35,6 +35,7 @@ _FRUGAL = {
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",
     "RAY_worker_niceness": "0",  # At the default of 15, any other program starves the model.
+    "RAY_worker_register_timeout_seconds": "300",  # A busy machine would restart slow workers forever.
     "RAY_DEDUP_LOGS": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Under `uv run`, Ray would build an environment for each worker.
 }
@@ -55,7 +56,7 @@ def private_environment(folder: Path) -> dict[str, str]:
     inherited = {name: value for name, value in os.environ.items() if name not in _OTHER_CLUSTER}
     home = Path.home()
     return {
-        **_FRUGAL,
+        **_DEFAULTS,
         # Models and compiled kernels stay in the real home.
         "XDG_CACHE_HOME": str(home / ".cache"),
         "FLASHINFER_WORKSPACE_BASE": str(home),

@@ -51,6 +51,18 @@ def run_cluster(
 def _ray(replicas: int, gpus: int, folder: Path) -> Iterator[None]:
     logging.getLogger("ray.serve").addFilter(lambda record: False)  # Serve resets the level as it goes.
     try:
+        _start_ray(replicas, gpus, folder)
+        yield
+    finally:
+        for number in STOP_SIGNALS:
+            signal.signal(number, signal.SIG_IGN)
+        family = psutil.Process().children(recursive=True)  # Workers are orphans once their parent has gone.
+        ray.shutdown()
+        end_processes(family, grace_s=0)
+
+
+def _start_ray(replicas: int, gpus: int, folder: Path) -> None:
+    try:
         ray.init(
             address="local",
             num_cpus=replicas,
@@ -64,13 +76,8 @@ def _ray(replicas: int, gpus: int, folder: Path) -> Iterator[None]:
         )
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray has put in its own.
         serve.start(proxy_location="Disabled")
-        yield
-    finally:
-        for number in STOP_SIGNALS:
-            signal.signal(number, signal.SIG_IGN)
-        family = psutil.Process().children(recursive=True)  # Workers are orphans once their parent has gone.
-        ray.shutdown()
-        end_processes(family, grace_s=0)
+    except Exception as error:  # Ray raises the base class, for one when the machine is too busy.
+        raise StartError(f"Ray did not start: {error}") from None
 
 
 def _await_deletion() -> None:

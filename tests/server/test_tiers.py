@@ -211,6 +211,7 @@ def test_the_highest_priority_on_twice_the_pool_blocks_nobody(client):
     assert client.complete(tokens, 50).text == client.cold(tokens, 50).text
 
 
+@pytest.mark.timeout(600)
 def test_pages_outlive_a_restart_but_not_a_change_of_weights_or_rope(start_server, tmp_path):
     model = tiny_llama(tmp_path / "model")
     settings = tiered(model, tmp_path / "pages")
