@@ -7,7 +7,8 @@ from actors.requests import Sampling, TokenLogprob
 from kvcache.transfers import PageCopy as PageCopy
 
 
-@dataclass(frozen=True, slots=True)
+# Spans and draws are not frozen, since a step makes hundreds and freezing triples what that costs.
+@dataclass(slots=True)
 class Draw:
     """Sample the next token from the span's last row."""
 
@@ -49,7 +50,7 @@ class Packing:
     positions: Sequence[int]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Span:
     """Consecutive new tokens of one sequence. Their KV goes to offsets `start` onward in its pages."""
 

@@ -89,6 +89,12 @@ class Chain:
     def __len__(self) -> int:
         return len(self.keys) * self.tokens_per_block + len(self.tail) // TOKEN_BYTES
 
+    def append(self, token: int) -> None:
+        self.tail += token.to_bytes(TOKEN_BYTES, "little")
+        if len(self.tail) == self.tokens_per_block * TOKEN_BYTES:
+            self.extend_blocks((self.tail,))
+            self.tail = b""
+
     def extend(self, tokens: Sequence[int]) -> None:
         try:
             data = self.tail + struct.pack(f"<{len(tokens)}I", *tokens)

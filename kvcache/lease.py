@@ -42,6 +42,11 @@ class Lease:
     def __init__(self, lessor: Lessor, terms: Terms, tables: list[BlockTable], tokens: int) -> None:
         self.computed = tokens  # The leading tokens whose state is in the pages.
         self.running = False  # False while suspended, and after the release.
+        # By group, the device slot of each block, or -1 where a window has passed. A state is the first.
+        # They are good once `prepare` is true, and do not change between `begin_step` and `commit`.
+        self.page_tables = [table.slots for table in tables]
+        # A step that ends at or before this needs neither `reserve` nor `prepare`. Most decode steps do.
+        self.quiet_tokens = 0
         self._lessor = lessor
         self._terms = terms
         self._tables = tables
@@ -83,7 +88,8 @@ class Lease:
         # Tables that lack nothing come last: a state takes a slot for its snapshot if one is left over.
         for table, count in sorted(zip(tables, lacking, strict=True), key=lambda pair: not pair[1]):
             table.grow(count)
-            self._ready &= len(table.slots) == len(table.pages)
+            if len(table.slots) != len(table.pages):
+                self._ready, self.quiet_tokens = False, 0
         return True
 
     def prepare(self) -> bool:
@@ -101,15 +107,6 @@ class Lease:
         self._ready = not [page for table in self._tables for page in table.unplaced()]
         return self._ready
 
-    @property
-    def page_tables(self) -> list[list[int]]:
-        """By group, the device slot of each block, or -1 where a window has passed. A state is the first.
-
-        The lists are the lease's own, and do not change between `begin_step` and `commit`.
-        """
-        assert self._ready
-        return [table.slots for table in self._tables]
-
     def priorities(self, group: int = 0) -> list[int | None]:
         """The priority of each block's page, or None where a window has passed."""
         if not 0 <= group < len(self._tables):
@@ -126,16 +123,22 @@ class Lease:
         """Pin the slots until `commit` or `abort_step`. Returns the copies to make before computing."""
         assert self._ready and not self._in_step
         self._in_step = True
+        if self.quiet_tokens:
+            return []
         return [copy for table in self._tables for copy in table.copies(self.computed)]
 
     def commit(self, tokens: int) -> None:
         """The chain's first `tokens` tokens have been computed: publish their whole blocks."""
+        if self.computed <= tokens <= self.quiet_tokens and not self._released:
+            self.computed, self._in_step = tokens, False
+            return
         if not self.computed <= tokens <= len(self._terms.chain):
             raise ValueError(f"can commit {self.computed} to {len(self._terms.chain)} tokens, not {tokens}")
         assert self._ready and not any(table.lacking(tokens, 0) for table in self._tables)
         self.computed = tokens
         for table in self._tables:
             table.commit(tokens)
+        self.quiet_tokens = min(table.quiet_tokens(tokens) for table in self._tables)
         self._announce()
         self._end_step()
 
@@ -162,7 +165,7 @@ class Lease:
             self._broken |= table.source is not None  # Nothing keeps a page that was only to be copied.
             table.drop_source()
             table.suspend()
-        self.running = self._ready = False
+        self.running, self._ready, self.quiet_tokens = False, False, 0
         self._lessor.short.discard(self)
 
     def release(self) -> None:
@@ -213,7 +216,7 @@ class Lease:
             table.release(0 if self._broken else self.computed, self.running)
         self._announce()
         self._lessor.open.discard(self)
-        self.running = self._ready = False
+        self.running, self._ready, self.quiet_tokens = False, False, 0
         self._lessor.short.discard(self)
 
 

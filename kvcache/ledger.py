@@ -52,7 +52,7 @@ class Ledger:
                     self._pools_of[group][tier] = pool
         self.device = [pools[Tier.DEVICE] for pools in self._pools_of]  # By group.
         slots = sum(pool.total for pools in self.pools.values() for pool in pools)
-        self.ghosts = Ghosts(min(_MOST_GHOSTS, max(4096, 2 * slots)))
+        self.ghosts = Ghosts(min(_MOST_GHOSTS, max(4096, slots // 2)))
         self.reuse = ReuseModel(slots, plan.tokens_per_block) if adaptive else None
         self._purged: dict[Scope, float] = {}
         self.stamps = count(1)

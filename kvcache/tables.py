@@ -86,6 +86,10 @@ class BlockTable:
                 self.slots[self._done] = page.slot
             self._done += 1
 
+    def quiet_tokens(self, computed: int) -> int:
+        """How far the sequence can go from a commit with no page to add, publish or let go."""
+        return min(len(self.slots) * self.size, computed - computed % self.size + self.size - 1)
+
     def drop_source(self) -> None:
         if self.source is not None:
             self.terms.ledger.unlock([self.source], None)
@@ -93,7 +97,7 @@ class BlockTable:
 
     def suspend(self) -> None:
         self.terms.ledger.unlock(self.live(), self.terms.ledger.stamps)
-        self.slots = []
+        self.slots.clear()
 
     def release(self, computed: int, running: bool) -> None:
         """`computed` is 0 if nothing more may be published."""
@@ -214,6 +218,10 @@ class WindowTable(BlockTable):
                 self._let_go([page], ledger.stamps if self._near_landmark(block) else ledger.early_stamps)
         self._passed = passed.stop
 
+    def quiet_tokens(self, computed: int) -> int:
+        slides_at = computed + self.size - (computed + 1 - self._group.window_tokens) % self.size
+        return min(super().quiet_tokens(computed), slides_at - 1)
+
     def release(self, computed: int, running: bool) -> None:
         # A match of whole blocks ends a little sooner, and may need a block that the window has passed.
         ledger, earlier = self.terms.ledger, computed - computed % self.size
@@ -272,6 +280,9 @@ class StateTable(BlockTable):
             del self.slots[1:]
         self._computed = computed
         self._snapshot_due = self.publishes and computed in self.terms.landmarks and computed % self.size == 0
+
+    def quiet_tokens(self, computed: int) -> int:
+        return 0 if self._snapshot_due else computed - computed % self.size + self.size - 1
 
     def suspend(self) -> None:
         if len(self.pages) > 1:

@@ -33,7 +33,8 @@ class PageTree:
     def __init__(self, reach_blocks: int | None, on_reweigh: Callable[[Page], None]) -> None:
         self.pages: dict[Key, Page] = {}
         self.chained = reach_blocks is None
-        self._children: dict[Key, list[Page]] = {}  # Sorted by label.
+        # Sorted by label. Nearly every page is an only child, and goes without a list to save memory.
+        self._children: dict[Key, Page | list[Page]] = {}
         self._reach, self._decay = (1, 0) if reach_blocks is None else (reach_blocks, 1)
         self._on_reweigh = on_reweigh
 
@@ -62,7 +63,8 @@ class PageTree:
         self._hand_up(page.parent, old, self._offer(page))
 
     def children(self, parent: Key) -> list[Page]:
-        return self._children.get(parent, [])
+        children = self._children.get(parent, [])
+        return children if isinstance(children, list) else [children]
 
     def ancestors(self, parent: Key) -> Iterator[Page]:
         """The page with this key, then its parent, and so on while they exist."""
@@ -82,19 +84,20 @@ class PageTree:
         return best, most
 
     def previous_sibling(self, page: Page) -> Page | None:
-        siblings = self._children[page.parent]
+        siblings = self.children(page.parent)
         index = bisect_left(siblings, page.label, key=_LABEL)
         return siblings[index - 1] if index else None
 
     def _link(self, page: Page) -> None:
-        if siblings := self._children.get(page.parent):
+        if page.parent in self._children:
+            siblings = self._children[page.parent] = self.children(page.parent)
             insort(siblings, page, key=_LABEL)
         else:
-            self._children[page.parent] = [page]
+            self._children[page.parent] = page
 
     def _unlink(self, page: Page) -> None:
         siblings = self._children[page.parent]
-        if len(siblings) == 1:
+        if isinstance(siblings, Page) or len(siblings) == 1:
             del self._children[page.parent]
         else:
             del siblings[siblings.index(page, bisect_left(siblings, page.label, key=_LABEL))]
@@ -104,7 +107,7 @@ class PageTree:
 
     def _weigh(self, page: Page, at_most: _Weight | None = None) -> _Weight:
         weight = (page.priority, self._reach)
-        for child in self._children.get(page.key, ()):
+        for child in self.children(page.key):
             if weight == at_most:
                 break
             weight = max(weight, self._offer(child))

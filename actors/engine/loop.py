@@ -160,7 +160,7 @@ class EngineLoop:
             self._scheduler.fail(batch, f"the model failed on this request ({type(error).__name__})")
             return
         end = time.monotonic()
-        self._clock.record(sum(piece.tokens for piece in batch.pieces), end - start)
+        self._clock.record(batch.tokens, end - start)
         self._cache.advance(
             end
         )  # A countdown starts when the request ends, and not when its last step began.

@@ -35,6 +35,7 @@ class Piece(NamedTuple):
 class Batch(NamedTuple):
     pieces: list[Piece]
     step: Step
+    tokens: int
 
 
 class Scheduler:
@@ -78,14 +79,13 @@ class Scheduler:
     def plan(self) -> Batch | None:
         self.unsettled = False
         preemptions = self.counters["preemptions"]
-        grants = self._grants()
-        pieces: list[Piece] = []
-        index = 0
-        while index < len(self.running):  # Making room for a job takes younger ones off the end.
-            job = self.running[index]
-            pieces += self._continue(job, grants[job])
-            index += index < len(self.running) and self.running[index] is job
-        if preemptions == self.counters["preemptions"]:
+        pieces, grants = self._grants()
+        for job, grant in grants.items():
+            if job in self.running:  # Making room for a job takes younger ones away.
+                pieces += self._continue(job, grant)
+        if preemptions != self.counters["preemptions"]:
+            pieces = [piece for piece in pieces if piece.job not in self.preempted]
+        else:
             self._admit(pieces)
         self._prefetch()
         if self._cache.stalled:
@@ -94,12 +94,12 @@ class Scheduler:
 
     def apply(self, batch: Batch, results: list[SpanResult]) -> None:
         outcomes = list(zip(batch.pieces, batch.step.spans, results, strict=True))
-        for (job, strand, tokens), span, result in outcomes:
+        self.counters["computed_tokens"] += batch.tokens
+        for (job, strand, _), span, result in outcomes:
             assert strand.lease is not None
             job.suspect = False
             if result.error is None:
                 strand.commit(span.end)
-                self.counters["computed_tokens"] += tokens
             else:
                 strand.lease.abort_step()
         for (job, strand, _), span, result in outcomes:
@@ -127,14 +127,30 @@ class Scheduler:
                 job.release()
                 job.suspect = True
 
-    def _grants(self) -> dict[Job, int]:
-        """Divide the token budget: first among the jobs that are decoding, then oldest first."""
-        wants = {job: [_expected(strand) for strand in job.due()] for job in self.running}
-        budget, grants = self._limits.max_num_tokens, {}
+    def _grants(self) -> tuple[list[Piece], dict[Job, int]]:
+        """Divide the token budget: first among the jobs that are decoding, then oldest first.
+
+        Most lack one token and have the room for it, and their pieces are made here and now.
+        """
+        budget, pieces, wants = self._limits.max_num_tokens, [], {}
+        for job in self.running:
+            strand = job.strands[0]
+            lease = strand.lease
+            if (
+                lease
+                and strand.computed + 1 == strand.goal <= lease.quiet_tokens
+                and budget
+                and len(job.strands) == 1
+            ):
+                pieces.append(Piece(job, strand, 1))
+                budget -= 1
+            else:
+                wants[job] = [_expected(strand) for strand in job.due()]
+        grants = dict.fromkeys(wants, 0)
         for job in sorted(wants, key=lambda job: max(wants[job]) > 1):
             grants[job] = min(sum(wants[job]), budget)
             budget -= grants[job]
-        return grants
+        return pieces, grants
 
     def _continue(self, job: Job, grant: int) -> list[Piece]:
         pieces: list[Piece] = []
@@ -268,13 +284,13 @@ class Scheduler:
         return self._batch([piece for piece in pieces if piece.job is not holders[-1]])
 
     def _batch(self, pieces: list[Piece]) -> Batch | None:
-        if suspect := next((piece.job for piece in pieces if piece.job.suspect), None):
-            pieces = [piece for piece in pieces if piece.job is suspect]
+        if suspects := [job for job, _, _ in pieces if job.suspect]:
+            pieces = [piece for piece in pieces if piece.job is suspects[0]]
         if not pieces:
             return None
         spans = [job.span(strand, tokens) for job, strand, tokens in pieces]
-        copies = [copy for piece in pieces if piece.strand.lease for copy in piece.strand.lease.begin_step()]
-        return Batch(pieces, Step(spans, copies))
+        copies = [copy for _, strand, _ in pieces if strand.lease for copy in strand.lease.begin_step()]
+        return Batch(pieces, Step(spans, copies), sum([piece.tokens for piece in pieces]))
 
     def _end(self, job: Job, error: Exception | None = None) -> None:
         job.done, job.error = True, error

@@ -11,6 +11,7 @@ class Strand:
     """It is always some tokens behind its goal. It can lose its lease at any time and take another."""
 
     __slots__ = (
+        "_chained",
         "chain",
         "computed",
         "goal",
@@ -29,6 +30,7 @@ class Strand:
         self.prompt_tokens = prompt_tokens
         self.policy = policy
         self.goal = len(tokens)
+        self._chained = len(chain)
         self.computed = 0
         self.lease: Lease | None = None
         self.max_hit: int | None = None
@@ -40,9 +42,10 @@ class Strand:
         return self.goal - self.computed
 
     def append(self, token: int) -> None:
-        self.chain.extend((token,))
+        self.chain.append(token)
         self.tokens.append(token)
         self.goal += 1
+        self._chained += 1
 
     def branch(self, tokens: Sequence[int], policy: CachePolicy) -> "Strand":
         """A strand that goes on from all of this one's tokens with others."""
@@ -109,7 +112,7 @@ class Strand:
     def commit(self, end: int) -> None:
         assert self.lease is not None
         self.computed = end
-        self.lease.commit(min(end, len(self.chain)))
+        self.lease.commit(end if end <= self._chained else self._chained)
 
     def release(self) -> None:
         if self.lease is not None:

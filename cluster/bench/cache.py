@@ -91,7 +91,7 @@ def bytes_per_page(pages: int) -> float:
 
 
 def quiet_hit_rate(flooded: bool, shares: dict[str, float] | None) -> float:
-    """A tenant with prompts worth 45% of the cache, beside one that sends four times as many at priority 100."""
+    """A tenant whose prompts fill 45% of the cache, beside one that floods it at priority 100."""
     rng, picks = random.Random(0), random.Random(1)
     cache = _cache(10_000, shares)
     prompts = [_chain(rng, 45, namespace_key("bench", "quiet")) for _ in range(100)]

@@ -1,4 +1,4 @@
-"""`python -m cluster.bench.engine [MODEL]`: what each tier costs, and how scoring grows, on the bare engine."""
+"""`python -m cluster.bench.engine [MODEL]`: what each tier costs, and how scoring grows."""
 
 import json
 import os

@@ -64,9 +64,10 @@ def _audit_pool(pool, pages, settled):
 
 
 def _audit_tree(tree):
-    children = [page for siblings in tree._children.values() for page in siblings]
+    children = [page for parent in tree._children for page in tree.children(parent)]
     assert len(children) == len(tree.pages)
-    for parent, siblings in tree._children.items():
+    for parent in tree._children:
+        siblings = tree.children(parent)
         assert [page.label for page in siblings] == sorted(page.label for page in siblings)
         assert all(page.parent == parent and page.published for page in siblings)
     for page in children:
