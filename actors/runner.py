@@ -1,8 +1,6 @@
 """Runs steps on a loaded model."""
 
-import hashlib
-import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -13,19 +11,16 @@ from actors.backends.selection import create_backend
 from actors.backends.threads import usable_cpus
 from actors.config import EngineConfig
 from actors.models.checkpoint import Checkpoint, ModelError
+from actors.models.decoder import Decoder
+from actors.models.fingerprint import fingerprint
 from actors.models.layout import ModelLayout
-from actors.models.llama import Llama
-from actors.models.readout import Readout
+from actors.models.readout import Head, Readout
 from actors.models.warmup import largest_steps
 from actors.models.weights import Weights
 from actors.profiling import marked
 from actors.step import PageCopy, Span, SpanResult, Step
 
 __all__ = ["ModelLayout", "ModelRunner"]
-
-
-# Change it with the order of a page's contents, so that stored pages of the old order are never read.
-_PAGE_LAYOUT = "layers, key or value, tokens, heads, dim"
 
 
 class ModelRunner:
@@ -36,28 +31,30 @@ class ModelRunner:
         self.layout = layout = ModelLayout.of(checkpoint, config)
         self.end_tokens = frozenset(token for token in checkpoint.end_tokens if token < layout.vocab_size)
         self.defaults = checkpoint.defaults
-        self._tokens_per_block = config.kv_cache.tokens_per_block
         self._pages: Sequence[Tensor] = ()
 
         weights = Weights(checkpoint, layout.weight_dtype)
-        self._ops = create_backend(layout, self._tokens_per_block, threads)
+        self._ops = create_backend(layout, threads)
         self.device = self._ops.device
         try:
-            model = Llama(layout.architecture, weights, self._ops, layout.context_tokens)
+            self._forward, head = self._load(checkpoint, weights, threads)
         except torch.OutOfMemoryError:
             size = f"{layout.weight_bytes / 2**30:.1f} GiB"
             raise ModelError(
                 f"the weights of {checkpoint.name} ({size}) do not fit the GPU's free memory"
             ) from None
-        self._forward = self._ops.capture(model.forward)
-        self._readout = Readout(self._ops, model.head)
-        self.fingerprint = _fingerprint(layout, weights.digest(threads), self._tokens_per_block)
+        self._readout = Readout(self._ops, head)
+        self.fingerprint = fingerprint(layout, weights.digest(threads))
 
     def attach(self, pages: Sequence[Tensor]) -> None:
         """Compute with these pages: for each group, uint8 [slots, page_bytes] on the runner's device."""
+        layout, groups = self.layout, self.layout.architecture.groups
+        formats = [(layout.dtype, group.page_shape(layout.tokens_per_block)) for group in groups.attention]
+        if groups.mamba:
+            formats.append((torch.float32, groups.mamba.page_shape))
         pools = [
-            pool.view(self.layout.dtype).view(len(pool), *group.page_shape(self._tokens_per_block))
-            for pool, group in zip(pages, self.layout.attention, strict=True)
+            pool.view(dtype).view(len(pool), *shape)
+            for pool, (dtype, shape) in zip(pages, formats, strict=True)
         ]
         self._ops.attach(pools)
         self._pages = list(pages)
@@ -74,7 +71,7 @@ class ModelRunner:
         sizes = [group.page_bytes for group in self.layout.groups]
         self.attach([torch.zeros(1, size, dtype=torch.uint8, device=self.device) for size in sizes])
         try:
-            for step in largest_steps(self.layout, self._tokens_per_block, max_num_tokens, max_batch_size):
+            for step in largest_steps(self.layout, max_num_tokens, max_batch_size):
                 self.run(step)
         except torch.OutOfMemoryError:
             raise ModelError(
@@ -98,14 +95,28 @@ class ModelRunner:
             torch.cuda.current_stream(self.device).synchronize()
         return results
 
+    def _load(
+        self, checkpoint: Checkpoint, weights: Weights, threads: int
+    ) -> tuple[Callable[[Batch], Tensor], Head]:
+        layout = self.layout
+        if layout.architecture.variation is not None:
+            decoder = Decoder(layout.architecture, weights, self._ops, layout.context_tokens)
+            return decoder.forward, decoder.head
+        from actors.models.generic.model import GenericModel  # transformers' model code is slow to import.
+
+        weights.check_unquantized()
+        model = GenericModel(checkpoint, layout, self._ops, threads)
+        return model.forward, model.head
+
     def _compute(self, spans: Sequence[Span]) -> list[SpanResult]:
         with marked("plan"):
             order = sorted(range(len(spans)), key=lambda index: Kind.of(spans[index]))
-            batch = Batch.of([spans[index] for index in order], self._tokens_per_block)
+            groups, tokens_per_block = self.layout.architecture.groups, self.layout.tokens_per_block
+            batch = Batch.of([spans[index] for index in order], groups, tokens_per_block)
             self._check(batch)
             self._ops.plan(batch)
         with marked("forward"):
-            hidden = self._forward(torch.from_numpy(batch.tokens).to(self.device, non_blocking=True))
+            hidden = self._forward(batch)
         with marked("sample"):
             results = dict(zip(order, self._readout.read(hidden, batch), strict=True))
         return [results[index] for index in range(len(order))]
@@ -118,35 +129,19 @@ class ModelRunner:
 
     def _check(self, batch: Batch) -> None:
         """Kernels trust their indices, so a wrong one must stop here."""
-        if not np.diff(batch.row_starts).all():
-            raise ValueError("a span has no tokens")
         _check_range("token", batch.tokens, self.layout.vocab_size)
         for span in batch.spans:
             for asked in span.targets, span.labels:
                 if asked is not None and asked.tokens:
                     _check_range("token", np.array(asked.tokens, np.int32), self.layout.vocab_size)
         _check_range("position", batch.positions, self.layout.context_tokens)
-        if len(batch.tables) != len(self._pages):
-            raise ValueError(
-                f"a step has {len(batch.tables)} page tables for {len(self._pages)} attached pools"
-            )
-        for table, pool in zip(batch.tables, self._pages, strict=True):
-            _check_range("slot", table, len(pool))
+        if not self._pages:
+            raise ValueError("no pages are attached")
+        tables = [*(table.slots for table in batch.tables), batch.state_slots]
+        for slots, pool in zip(tables, self._pages, strict=False):
+            _check_range("slot", slots, len(pool))
 
 
 def _check_range(name: str, values: Ints, end: int) -> None:
     if values.min() < 0 or values.max() >= end:
         raise ValueError(f"a step has a {name} outside [0, {end})")
-
-
-def _fingerprint(layout: ModelLayout, weights_digest: str, tokens_per_block: int) -> str:
-    architecture = layout.architecture
-    facts = {
-        "weights": [weights_digest, str(layout.weight_dtype)],
-        "attention": [[g.layers, g.query_heads, g.kv_heads, g.head_dim, g.scale] for g in layout.attention],
-        # YaRN and LongRoPE take their factor from the context length when it is not given.
-        "rope": [architecture.rope_parameters, layout.max_position_tokens],
-        "layers": [architecture.rms_norm_eps, architecture.attention_bias, architecture.mlp_bias],
-        "pages": [_PAGE_LAYOUT, str(layout.dtype), tokens_per_block],
-    }
-    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]

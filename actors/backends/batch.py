@@ -8,6 +8,7 @@ from itertools import accumulate, chain
 import numpy as np
 from numpy.typing import NDArray
 
+from actors.backends.groups import Groups
 from actors.step import Span
 from kvcache.groups import blocks_for
 
@@ -29,53 +30,77 @@ class Kind(IntEnum):
 
 
 @dataclass(frozen=True, slots=True)
+class Table:
+    """One attention group's part in a step."""
+
+    slots: Ints  # For one span after another, those of the blocks that it sees.
+    starts: Ints  # [spans + 1]
+    origins: Ints  # [spans]: where in `slots` the span's block 0 would stand, had no window passed it.
+    blocks: Ints  # [rows]: where the row's own block stands.
+    own_starts: Ints  # [rows]
+
+
+@dataclass(frozen=True, slots=True)
 class Batch:
     """A row is one new token. It sees the offsets [0, shared_end) and [own_start, offset] of its sequence."""
 
     spans: Sequence[Span]  # In the order of their kinds.
     row_starts: Ints  # [spans + 1]
-    table_starts: Ints  # [spans + 1]
-    tables: Sequence[
-        Ints
-    ]  # For each group, the spans' page tables one after another, cut at the spans' ends.
+    tables: Sequence[Table]
+    state_slots: Ints  # [spans], or empty without a Mamba group.
     # The rest have an entry for each row.
     tokens: Ints
     offsets: Ints
     positions: Ints  # For RoPE.
     shared_ends: Ints
-    own_starts: Ints
-    blocks: Ints  # Where the row's own block stands in `tables`.
 
     @classmethod
-    def of(cls, spans: Sequence[Span], tokens_per_block: int) -> "Batch":
+    def of(cls, spans: Sequence[Span], groups: Groups, tokens_per_block: int) -> "Batch":
         """Lay out spans that are sorted by `Kind.of`."""
+        _check(spans, groups)
         lengths = [len(span.tokens) for span in spans]
-        blocks = [blocks_for(span.end, tokens_per_block) for span in spans]
         row_starts = np.array([0, *accumulate(lengths)], np.int32)
-        table_starts = np.array([0, *accumulate(blocks)], np.int32)
         starts = np.array([span.start for span in spans], np.int32)
         offsets = np.arange(row_starts[-1], dtype=np.int32) + np.repeat(starts - row_starts[:-1], lengths)
         shared_ends, own_starts = _visible_ranges(spans, row_starts, offsets)
+
+        def table(group: int, window: int | None) -> Table:
+            firsts = [max(0, span.start + 1 - window) // tokens_per_block if window else 0 for span in spans]
+            ends = [blocks_for(span.end, tokens_per_block) for span in spans]
+            slots, bounds = _slots(spans, group, firsts, ends)
+            origins = bounds[:-1] - np.array(firsts, np.int32)
+            blocks = np.repeat(origins, lengths) + offsets // tokens_per_block
+            seen_from = np.maximum(own_starts, offsets + 1 - window) if window else own_starts
+            return Table(slots, bounds, origins, blocks, seen_from)
+
         return cls(
             spans=spans,
             row_starts=row_starts,
-            table_starts=table_starts,
-            tables=[_table(spans, group, blocks) for group in range(len(spans[0].page_tables))],
+            tables=[table(index, group.window_tokens) for index, group in enumerate(groups.attention)],
+            state_slots=np.array([span.page_tables[-1][0] for span in spans if groups.mamba], np.int32),
             tokens=np.fromiter(chain.from_iterable(span.tokens for span in spans), np.int32),
             offsets=offsets,
             positions=shared_ends + offsets - own_starts,
             shared_ends=shared_ends,
-            own_starts=own_starts,
-            blocks=np.repeat(table_starts[:-1], lengths) + offsets // tokens_per_block,
         )
 
 
-def _table(spans: Sequence[Span], group: int, blocks: Sequence[int]) -> Ints:
-    tables = (span.page_tables[group][:count] for span, count in zip(spans, blocks, strict=True))
-    table = np.fromiter(chain.from_iterable(tables), np.int32)
-    if len(table) != sum(blocks):
+def _check(spans: Sequence[Span], groups: Groups) -> None:
+    for span in spans:
+        if not span.tokens:
+            raise ValueError("a span has no tokens")
+        if len(span.page_tables) != len(groups):
+            raise ValueError(f"a span has {len(span.page_tables)} page tables for {len(groups)} layer groups")
+        if Kind.of(span) is Kind.PACKED and not groups.can_pack(span.end):
+            raise ValueError("items cannot be packed beyond a window, or for a model with recurrent layers")
+
+
+def _slots(spans: Sequence[Span], group: int, firsts: list[int], ends: list[int]) -> tuple[Ints, Ints]:
+    cuts = [span.page_tables[group][first:end] for span, first, end in zip(spans, firsts, ends, strict=True)]
+    slots = np.fromiter(chain.from_iterable(cuts), np.int32)
+    if len(slots) != sum(ends) - sum(firsts):
         raise ValueError("a page table ends before its span does")
-    return table
+    return slots, np.array([0, *accumulate(map(len, cuts))], np.int32)
 
 
 def _visible_ranges(spans: Sequence[Span], row_starts: Ints, offsets: Ints) -> tuple[Ints, Ints]:

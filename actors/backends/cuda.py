@@ -14,7 +14,7 @@ from torch import Tensor
 
 from actors.backends.batch import Batch, Kind
 from actors.backends.dense import DenseOps
-from actors.backends.interface import AttentionGroup
+from actors.backends.groups import Groups
 from actors.step import Span
 
 logger = logging.getLogger(__name__)
@@ -34,24 +34,27 @@ class _Part(NamedTuple):
 
 
 class CudaBackend(DenseOps):
-    def __init__(self, groups: Sequence[AttentionGroup], tokens_per_block: int, dtype: torch.dtype) -> None:
+    def __init__(self, groups: Groups, tokens_per_block: int, dtype: torch.dtype) -> None:
         super().__init__(groups, tokens_per_block, current_device(), dtype)
         workspace = torch.zeros(_WORKSPACE_BYTES, dtype=torch.uint8, device=self.device)
-        self._wrappers = [_create_wrappers(workspace) for _ in groups]
+        self._wrappers = [_create_wrappers(workspace) for _ in groups.attention]
 
     def compile(self) -> None:
-        """Have FlashInfer build its kernel, which it does on the first plan."""
+        """Have FlashInfer build its kernels, with and without a window, which it does on the first plan."""
         logger.info("Loading FlashInfer's attention kernel; the first time, compiling it takes minutes")
-        if not shutil.which(
-            "ninja"
-        ):  # pip put it beside Python, in an environment that may not be activated.
+        # pip put it beside Python, in an environment that may not be activated.
+        if not shutil.which("ninja"):
             os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
-        self.plan(Batch.of([Span([0], 0, [[0]] * len(self._groups))], self._tokens_per_block))
+        span = Span([0], 0, [[0]] * len(self._groups))
+        self._plan_attention(Batch.of([span], self._groups, self._tokens_per_block))
         torch.cuda.current_stream(self.device).synchronize()
 
     def plan(self, batch: Batch) -> None:
         super().plan(batch)
-        self._parts: list[list[_Part]] = [[] for _ in self._groups]
+        self._plan_attention(batch)
+
+    def _plan_attention(self, batch: Batch) -> None:
+        self._parts: list[list[_Part]] = [[] for _ in batch.tables]
         first = 0
         for kind, members in groupby(batch.spans, Kind.of):
             spans = list(members)
@@ -66,19 +69,22 @@ class CudaBackend(DenseOps):
         return out.flatten(1)
 
     def _plan_kind(self, batch: Batch, kind: Kind, spans: Sequence[Span], bounds: slice) -> None:
-        row_starts, table_starts = batch.row_starts[bounds], batch.table_starts[bounds]
-        # These three stay on the host, where the planner reads them. A full last page counts as full, not 0.
+        row_starts = batch.row_starts[bounds]
+        # The indices stay on the host, where the planner reads them. A full last page counts as full, not 0.
         row_index = torch.from_numpy(row_starts - row_starts[0])
-        table_index = torch.from_numpy(table_starts - table_starts[0])
         last_page_tokens = torch.from_numpy(batch.offsets[row_starts[1:] - 1] % self._tokens_per_block + 1)
         mask = self._item_mask(spans) if kind is Kind.PACKED else {}
 
         for group, table, wrappers, parts in zip(
-            self._groups, batch.tables, self._wrappers, self._parts, strict=True
+            self._groups.attention, batch.tables, self._wrappers, self._parts, strict=True
         ):
-            pages = table_index, self._upload(table[table_starts[0] : table_starts[-1]]), last_page_tokens
+            # Pages that a window has passed are left out. The masks count back from the last token.
+            starts = table.starts[bounds]
+            slots = self._upload(table.slots[starts[0] : starts[-1]])
+            pages = torch.from_numpy(starts - starts[0]), slots, last_page_tokens
             sizes = group.query_heads, group.kv_heads, group.head_dim, self._tokens_per_block
             options = {"sm_scale": group.scale, "q_data_type": self.dtype, "kv_data_type": self.dtype}
+            options["window_left"] = (group.window_tokens or 0) - 1  # Less the token itself. -1 is no window.
             if kind is Kind.DECODE:
                 wrappers[kind].plan(*pages, *sizes, **options)
             else:

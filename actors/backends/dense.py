@@ -9,16 +9,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from actors.backends.batch import Batch
-from actors.backends.interface import AttentionGroup, Forward, Matrix, Norm
+from actors.backends.groups import Groups
+from actors.backends.interface import Activation, Forward, Matrix, Mixer, Norm
+from actors.backends.mamba import MambaStep
 
 
 class DenseOps:
     def __init__(
-        self,
-        groups: Sequence[AttentionGroup],
-        tokens_per_block: int,
-        device: torch.device,
-        dtype: torch.dtype,
+        self, groups: Groups, tokens_per_block: int, device: torch.device, dtype: torch.dtype
     ) -> None:
         self.device = device
         self.dtype = dtype
@@ -36,28 +34,41 @@ class DenseOps:
 
     def plan(self, batch: Batch) -> None:
         self._positions = self._upload(batch.positions)
-        self._row_slots = [self._upload(table[batch.blocks]).long() for table in batch.tables]
+        self._row_slots = [self._upload(table.slots[table.blocks]).long() for table in batch.tables]
         self._row_places = self._upload(batch.offsets % self._tokens_per_block).long()
+        if self._groups.mamba:
+            self._mamba = MambaStep(self._groups.mamba, self._pools[-1], batch)
 
     def capture(self, forward: Forward) -> Forward:
         return forward
 
     def rows(self, matrix: Matrix, indices: Tensor) -> Tensor:
-        return functional.embedding(indices, matrix.weight)
+        return _scaled(functional.embedding(indices, matrix.weight), matrix.scale)
 
-    def norm(self, x: Tensor, norm: Norm) -> Tensor:
-        return functional.rms_norm(x, norm.weight.shape, norm.weight, norm.epsilon)
+    def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
+        y = functional.rms_norm(x.to(norm.weight.dtype), norm.weight.shape, norm.weight, norm.epsilon)
+        return y.to(x.dtype) if residual is None else residual.add_(y)
+
+    def norm_parts(self, x: Tensor, norm: Norm) -> Tensor:
+        parts = x[:, : norm.weight.numel()].unflatten(1, norm.weight.shape)
+        parts.copy_(functional.rms_norm(parts.float(), parts.shape[2:], eps=norm.epsilon) * norm.weight)
+        return x
 
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
         y = functional.linear(x, matrix.weight, matrix.bias)
-        return y if residual is None else residual.add_(y)
+        return _scaled(y, matrix.scale) if residual is None else residual.add_(y, alpha=matrix.scale)
 
-    def gated(self, x: Tensor, matrix: Matrix) -> Tensor:
+    def gated(self, x: Tensor, matrix: Matrix, activation: Activation = "silu") -> Tensor:
         gate, up = self.linear(x, matrix).chunk(2, dim=1)
-        return functional.silu(gate) * up
+        return up * (
+            functional.silu(gate) if activation == "silu" else functional.gelu(gate, approximate="tanh")
+        )
+
+    def mix(self, projected: Tensor, mixer: Mixer, layer: int) -> Tensor:
+        return self._mamba.mix(projected, mixer, layer)
 
     def rotate(self, qkv: Tensor, table: Tensor, group: int) -> Tensor:
-        shape = self._groups[group]
+        shape = self._groups.attention[group]
         heads = qkv.view(len(qkv), -1, shape.head_dim)[:, : shape.query_heads + shape.kv_heads]
         cos, sin = table[self._positions].unsqueeze(1).chunk(2, dim=2)
         first, second = heads.chunk(2, dim=2)
@@ -66,7 +77,7 @@ class DenseOps:
 
     def _store(self, qkv: Tensor, group: int, layer: int) -> tuple[Tensor, Tensor]:
         """Write the keys and values. Returns the [rows, heads, dim] queries and the layer's pages."""
-        shape = self._groups[group]
+        shape = self._groups.attention[group]
         heads = qkv.view(len(qkv), -1, shape.head_dim)
         pages = self._pools[group][:, layer]
         keys_and_values = heads[:, shape.query_heads :].unflatten(1, (2, shape.kv_heads))
@@ -75,3 +86,7 @@ class DenseOps:
 
     def _upload(self, values: NDArray[np.integer]) -> Tensor:
         return torch.from_numpy(values).to(self.device, non_blocking=True)
+
+
+def _scaled(x: Tensor, scale: float) -> Tensor:
+    return x if scale == 1 else x.mul_(scale)

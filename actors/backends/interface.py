@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal, Protocol
 
 import torch
 from torch import Tensor
@@ -10,20 +10,7 @@ from torch import Tensor
 from actors.backends.batch import Batch
 
 Forward = Callable[[Tensor], Tensor]
-
-
-@dataclass(frozen=True, slots=True)
-class AttentionGroup:
-    """The attention layers of one layer group."""
-
-    layers: int
-    query_heads: int
-    kv_heads: int
-    head_dim: int
-    scale: float
-
-    def page_shape(self, tokens_per_block: int) -> tuple[int, ...]:
-        return self.layers, 2, tokens_per_block, self.kv_heads, self.head_dim
+Activation = Literal["silu", "gelu_tanh"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,12 +21,22 @@ class Matrix:
     bias: Tensor | None
     inputs: int
     outputs: int
+    scale: float = 1.0  # Of what `linear` and `rows` give. The weights stay exact.
 
 
 @dataclass(frozen=True, slots=True)
 class Norm:
     weight: Tensor
     epsilon: float
+
+
+@dataclass(frozen=True, slots=True)
+class Mixer:
+    """What a Mamba-2 layer has between its two projections, contiguous and in float32."""
+
+    taps: Tensor  # [taps, channels], the oldest token's first.
+    bias: Tensor  # [channels]
+    heads: Tensor  # [3, heads]: the step's bias, the (negative) rate of decay, and the input's own weight.
 
 
 class Backend(Protocol):
@@ -52,10 +49,10 @@ class Backend(Protocol):
         """Prepare an [outputs, inputs] weight for `linear` and `rows`, or a gate above an up for `gated`."""
 
     def attach(self, pools: Sequence[Tensor]) -> None:
-        """Use these pages, for each group [slots, layers, 2, tokens, kv_heads, head_dim]."""
+        """Use these pages, for each group [slots, *page_shape]."""
 
     def plan(self, batch: Batch) -> None:
-        """Prepare, once for a step, all that `rotate` and `attend` need in every layer."""
+        """Prepare, once for a step, all that `rotate`, `attend` and `mix` need in every layer."""
 
     def capture(self, forward: Forward) -> Forward:
         """A function equal to `forward`, whose result lasts until its next call.
@@ -66,17 +63,24 @@ class Backend(Protocol):
     def rows(self, matrix: Matrix, indices: Tensor) -> Tensor:
         """The weight's rows at int32 `indices`."""
 
-    def norm(self, x: Tensor, norm: Norm) -> Tensor:
-        """RMS normalisation."""
+    def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
+        """RMS normalisation, plus the residual, which may be overwritten."""
+
+    def norm_parts(self, x: Tensor, norm: Norm) -> Tensor:
+        """Normalise each of a row's leading parts alone, in place. The weight is [parts, size]."""
 
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
-        """x Wᵀ + b + residual. The residual may be overwritten."""
+        """scale (x Wᵀ + b) + residual. The residual may be overwritten."""
 
-    def gated(self, x: Tensor, matrix: Matrix) -> Tensor:
-        """silu(x Gᵀ + g) * (x Uᵀ + u)."""
+    def gated(self, x: Tensor, matrix: Matrix, activation: Activation = "silu") -> Tensor:
+        """activation(x Gᵀ + g) * (x Uᵀ + u)."""
 
     def rotate(self, qkv: Tensor, table: Tensor, group: int) -> Tensor:
         """Apply RoPE to the queries and keys, in place. The table is [positions, cosines and sines]."""
 
     def attend(self, qkv: Tensor, group: int, layer: int) -> Tensor:
         """Write the keys and values to their pages, then attend. `layer` counts within the group."""
+
+    def mix(self, projected: Tensor, mixer: Mixer, layer: int) -> Tensor:
+        """Advance a Mamba-2 layer's states. Rows of gates, channels and steps, which may be overwritten,
+        give rows of gated outputs."""

@@ -1,6 +1,6 @@
 """The obvious backend: float32 torch on the CPU. The others are tested against it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from actors.backends.batch import Batch
+from actors.backends.batch import Batch, Table
 from actors.backends.dense import DenseOps
-from actors.backends.interface import AttentionGroup
+from actors.backends.groups import Groups
 
 _PIECE_ROWS = 256  # Bounds the masks, and how many other items' keys a packed item has to mask out.
 
@@ -20,13 +20,13 @@ class _Piece(NamedTuple):
     """Rows of one span, and the keys that any of them sees."""
 
     rows: slice
-    slots: list[Tensor]  # For each group, [keys].
+    slots: Tensor  # [keys]
     places: Tensor  # [keys]: where in its page each lies.
     visible: Tensor  # [rows, keys]
 
 
 class ReferenceBackend(DenseOps):
-    def __init__(self, groups: Sequence[AttentionGroup], tokens_per_block: int, threads: int) -> None:
+    def __init__(self, groups: Groups, tokens_per_block: int, threads: int) -> None:
         super().__init__(groups, tokens_per_block, torch.device("cpu"), torch.float32)
         self._threads = threads
 
@@ -34,31 +34,31 @@ class ReferenceBackend(DenseOps):
         super().plan(batch)
         if torch.get_num_threads() != self._threads:  # The setting belongs to the thread that computes.
             torch.set_num_threads(self._threads)
-        self._pieces = list(self._cut(batch))
+        self._pieces = [list(self._cut(batch, table)) for table in batch.tables]
 
     def attend(self, qkv: Tensor, group: int, layer: int) -> Tensor:
         queries, pages = self._store(qkv, group, layer)
         out = queries.new_empty(queries.shape)
-        for rows, slots, places, visible in self._pieces:
-            keys, values = pages[slots[group], :, places].unbind(1)
+        for rows, slots, places, visible in self._pieces[group]:
+            keys, values = pages[slots, :, places].unbind(1)
             q, k, v = (x.transpose(0, 1).unsqueeze(0) for x in (queries[rows], keys, values))
             attended = functional.scaled_dot_product_attention(
-                q, k, v, visible, scale=self._groups[group].scale, enable_gqa=True
+                q, k, v, visible, scale=self._groups.attention[group].scale, enable_gqa=True
             )
             out[rows] = attended[0].transpose(0, 1)
         return out.flatten(1)
 
-    def _cut(self, batch: Batch) -> Iterator[_Piece]:
+    def _cut(self, batch: Batch, table: Table) -> Iterator[_Piece]:
         for span, (start, end) in enumerate(pairwise(batch.row_starts.tolist())):
             for first in range(start, end, _PIECE_ROWS):
                 rows = slice(first, min(first + _PIECE_ROWS, end))
                 offsets, shared_ends, own_starts = (
-                    column[rows, None] for column in (batch.offsets, batch.shared_ends, batch.own_starts)
+                    column[rows, None] for column in (batch.offsets, batch.shared_ends, table.own_starts)
                 )
                 keys = np.union1d(
                     np.arange(shared_ends.max()), np.arange(own_starts.min(), offsets.max() + 1)
                 )
                 visible = (keys < shared_ends) | ((own_starts <= keys) & (keys <= offsets))
                 blocks, places = np.divmod(keys, self._tokens_per_block)
-                slots = [torch.from_numpy(table[batch.table_starts[span] + blocks]) for table in batch.tables]
-                yield _Piece(rows, slots, torch.from_numpy(places), torch.from_numpy(visible))
+                slots = table.slots[table.origins[span] + blocks]
+                yield _Piece(rows, *map(torch.from_numpy, (slots, places, visible)))

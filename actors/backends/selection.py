@@ -16,22 +16,22 @@ from actors.models.layout import ModelLayout
 logger = logging.getLogger(__name__)
 
 
-def create_backend(layout: ModelLayout, tokens_per_block: int, threads: int) -> Backend:
+def create_backend(layout: ModelLayout, threads: int) -> Backend:
     if layout.backend == "cuda":
-        return _create_cuda(layout, tokens_per_block)
+        return _create_cuda(layout)
     if layout.backend == "cpu":
         try:
-            return CpuBackend(layout.attention, tokens_per_block, Kernels(threads))
+            return CpuBackend(layout.architecture.groups, layout.tokens_per_block, Kernels(threads))
         except BuildError as error:
             logger.warning("Using plain torch, which is several times slower than the CPU kernels: %s", error)
-    return ReferenceBackend(layout.attention, tokens_per_block, threads)
+    return ReferenceBackend(layout.architecture.groups, layout.tokens_per_block, threads)
 
 
-def _create_cuda(layout: ModelLayout, tokens_per_block: int) -> Backend:
+def _create_cuda(layout: ModelLayout) -> Backend:
     if not torch.cuda.is_available():
         raise ModelError("the cuda backend needs a GPU, and torch finds none; set backend to auto or cpu")
     try:
-        backend = CudaBackend(layout.attention, tokens_per_block, layout.dtype)
+        backend = CudaBackend(layout.architecture.groups, layout.tokens_per_block, layout.dtype)
     except ImportError as error:
         raise ModelError(f"the cuda backend needs FlashInfer ({error}); install saltern[cuda]") from error
     try:

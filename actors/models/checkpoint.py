@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-ARCHITECTURES = ("LlamaForCausalLM",)
-
+_DECODER_ENDINGS = ("ForCausalLM", "LMHeadModel", "Gemma3ForConditionalGeneration")
 _WEIGHTS = "model.safetensors"
 _WEIGHTS_INDEX = "model.safetensors.index.json"
 _DEFAULT_NAMES = {
@@ -54,8 +53,11 @@ class Checkpoint:
         if folder is None or (weights and cls(model, folder)._missing_weights()):
             folder = hub.download(model)
         checkpoint = cls(model, folder)
-        checkpoint._check_supported()  # Before gigabytes are fetched in vain.
+        checkpoint._check_supported()
         if weights and (missing := checkpoint._missing_weights()):
+            from actors.models.architecture import Architecture
+
+            Architecture.of(checkpoint)  # It may refuse, before gigabytes are fetched in vain.
             hub.download(model, missing, revision=checkpoint.path.name)
         return checkpoint
 
@@ -119,13 +121,10 @@ class Checkpoint:
                 f"{self.name} is quantized ({method or 'quantization_config'}), which is not supported; "
                 "use a checkpoint in bfloat16, float16 or float32"
             )
-        model_type = config.get("model_type")
-        stated = config.get("architectures") or [ARCHITECTURES[0] if model_type == "llama" else model_type]
-        if stated[0] not in ARCHITECTURES:
-            raise ModelError(
-                f"{self.name} has the architecture {stated[0]}, which is not supported; "
-                f"supported: {', '.join(ARCHITECTURES)}"
-            )
+        stated = config.get("architectures")
+        if stated and not (isinstance(stated, list) and str(stated[0]).endswith(_DECODER_ENDINGS)):
+            name = stated[0] if isinstance(stated, list) else stated
+            raise ModelError(f"{self.name} has the architecture {name}, which is not a text decoder")
 
     def _json(self, name: str) -> dict[str, Any]:
         """The object in one of the checkpoint's files; empty if there is no such file."""

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from typing import Literal
 
 import torch
-from transformers import LlamaConfig
 
-from actors.backends.interface import AttentionGroup
+from actors.backends.groups import Groups
 from actors.config import EngineConfig
-from actors.models import llama
+from actors.models.architecture import Architecture
 from actors.models.checkpoint import Checkpoint, ModelError
+from actors.models.decoder import matrix_elements
 from actors.models.rope import check_rope
 from actors.models.weights import FLOAT_TYPES
-from kvcache.groups import LayerGroup
+from kvcache.groups import LayerGroup, StateGroup, WindowGroup
 
 BackendName = Literal["reference", "cpu", "cuda"]
 
@@ -27,11 +27,11 @@ class ModelLayout:
     vocab_size: int
     weight_bytes: int
     backend: BackendName
-    attention: list[AttentionGroup]  # One for each of `groups`.
+    tokens_per_block: int
     context_tokens: int  # The positions that may be served: the model's, or `max_seq_len` if that is less.
-    dtype: torch.dtype  # Of the arithmetic and the pages.
+    dtype: torch.dtype  # Of the arithmetic and the attention pages.
     weight_dtype: torch.dtype | None  # What the weights are rounded to. None leaves them exact.
-    architecture: LlamaConfig
+    architecture: Architecture
 
     @property
     def on_gpu(self) -> bool:
@@ -39,35 +39,52 @@ class ModelLayout:
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, config: EngineConfig) -> "ModelLayout":
-        architecture = llama.read_config(checkpoint)
-        attention = llama.attention_groups(architecture)
-        positions = architecture.max_position_embeddings
+        architecture = Architecture.of(checkpoint)
+        positions = architecture.config.max_position_embeddings
         context_tokens = min(positions, config.max_seq_len or positions)
         check_rope(architecture, context_tokens)
 
-        stored = architecture.dtype if isinstance(architecture.dtype, torch.dtype) else torch.float32
+        stated = checkpoint.config
+        stored = FLOAT_TYPES.get(str(stated.get("dtype") or stated.get("torch_dtype")), torch.float32)
         backend = _choose_backend(config)
         if backend == "cuda":
-            _check_cuda(config, attention)
+            _check_cuda(config, architecture.groups)
             dtype = FLOAT_TYPES.get(config.dtype, stored if stored.itemsize == 2 else torch.bfloat16)
             weight_dtype: torch.dtype | None = dtype
         else:
             dtype = torch.float32
             weight_dtype = None if config.dtype in ("auto", "float32") else FLOAT_TYPES[config.dtype]
-        resident = (weight_dtype or stored) if backend == "cpu" else dtype
-        page_shapes = [group.page_shape(config.kv_cache.tokens_per_block) for group in attention]
+        resident = (weight_dtype or stored) if backend == "cpu" and architecture.variation else dtype
         return cls(
-            groups=[LayerGroup("full", math.prod(shape) * dtype.itemsize) for shape in page_shapes],
+            groups=_layer_groups(architecture.groups, config.kv_cache.tokens_per_block, dtype),
             max_position_tokens=positions,
-            vocab_size=architecture.vocab_size,
-            weight_bytes=llama.matrix_elements(architecture) * resident.itemsize,
+            vocab_size=architecture.config.vocab_size,
+            weight_bytes=_parameters(architecture) * resident.itemsize,
             backend=backend,
-            attention=attention,
+            tokens_per_block=config.kv_cache.tokens_per_block,
             context_tokens=context_tokens,
             dtype=dtype,
             weight_dtype=weight_dtype,
             architecture=architecture,
         )
+
+
+def _layer_groups(groups: Groups, tokens_per_block: int, dtype: torch.dtype) -> list[LayerGroup]:
+    result: list[LayerGroup] = []
+    for group in groups.attention:
+        size, window = math.prod(group.page_shape(tokens_per_block)) * dtype.itemsize, group.window_tokens
+        result.append(WindowGroup("window", size, window) if window else LayerGroup("full", size))
+    if groups.mamba:
+        result.append(StateGroup("state", math.prod(groups.mamba.page_shape) * torch.float32.itemsize))
+    return result
+
+
+def _parameters(architecture: Architecture) -> int:
+    if architecture.variation is not None:
+        return matrix_elements(architecture.variation, architecture.groups)
+    from actors.models.generic.screening import count_parameters
+
+    return count_parameters(architecture.config)
 
 
 def _choose_backend(config: EngineConfig) -> BackendName:
@@ -76,12 +93,12 @@ def _choose_backend(config: EngineConfig) -> BackendName:
     return config.backend
 
 
-def _check_cuda(config: EngineConfig, attention: list[AttentionGroup]) -> None:
+def _check_cuda(config: EngineConfig, groups: Groups) -> None:
     if config.dtype == "float32":
         raise ModelError(
             "the cuda backend has no float32; set dtype to bfloat16 or float16, or backend to cpu"
         )
-    for group in attention:
+    for group in groups.attention:
         if group.head_dim not in _CUDA_HEAD_DIMS:
             raise ModelError(
                 f"the cuda backend needs a head_dim of 64, 128 or 256, not {group.head_dim}; "

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,11 +15,16 @@ from actors.step import Labels, SpanResult, Targets
 _LOGITS_BYTES = 64 << 20  # The most that exists at once, however many rows are read.
 
 
+class Head(NamedTuple):
+    matrix: Matrix
+    cap: float | None  # Logits are squeezed into (-cap, cap) by a tanh.
+
+
 class Readout:
-    def __init__(self, ops: Backend, head: Matrix) -> None:
+    def __init__(self, ops: Backend, head: Head) -> None:
         self._ops = ops
-        self._head = head
-        self._chunk_rows = max(1, _LOGITS_BYTES // (4 * head.outputs))
+        self._head, self._cap = head
+        self._chunk_rows = max(1, _LOGITS_BYTES // (4 * head.matrix.outputs))
 
     def read(self, hidden: Tensor, batch: Batch) -> list[SpanResult]:
         starts = batch.row_starts.tolist()
@@ -57,9 +63,13 @@ class Readout:
             return
         tokens = self._indices(labels.tokens)
         # Among themselves, the labels' probabilities need only their own rows of the head.
-        head = self._ops.pack(self._ops.rows(self._head, tokens)) if labels.apply_softmax else self._head
+        few = labels.apply_softmax and self._head.bias is None
+        head = self._ops.pack(self._ops.rows(self._head, tokens)) if few else self._head
         for _, logits in self._logits(hidden, labels.rows, head):
-            scores = logits.softmax(dim=1) if labels.apply_softmax else logits.softmax(dim=1)[:, tokens]
+            if labels.apply_softmax:
+                scores = (logits if few else logits[:, tokens]).softmax(dim=1)
+            else:
+                scores = logits.softmax(dim=1)[:, tokens]
             result.scores += scores.tolist()
             if not scores.isfinite().all():
                 result.error = NOT_FINITE
@@ -67,7 +77,8 @@ class Readout:
     def _logits(self, hidden: Tensor, rows: Sequence[int], head: Matrix) -> Iterator[tuple[slice, Tensor]]:
         for first in range(0, len(rows), self._chunk_rows):
             chunk = slice(first, first + self._chunk_rows)
-            yield chunk, self._ops.linear(hidden.index_select(0, self._indices(rows[chunk])), head).float()
+            logits = self._ops.linear(hidden.index_select(0, self._indices(rows[chunk])), head).float()
+            yield chunk, logits.div_(self._cap).tanh_().mul_(self._cap) if self._cap else logits
 
     def _indices(self, values: Sequence[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=self._ops.device)

@@ -9,21 +9,22 @@ from actors.step import Draw, Labels, Packing, Span, Step, Targets
 from kvcache.groups import blocks_for
 
 
-def largest_steps(
-    layout: ModelLayout, tokens_per_block: int, max_num_tokens: int, max_batch_size: int
-) -> Iterator[Step]:
+def largest_steps(layout: ModelLayout, max_num_tokens: int, max_batch_size: int) -> Iterator[Step]:
     """A full step of each kind. Every block lies in slot 0, since only the sizes matter."""
 
     def span(tokens: int) -> Span:
-        return Span([0] * tokens, 0, [[0] * blocks_for(tokens, tokens_per_block)] * len(layout.groups))
+        return Span([0] * tokens, 0, [[0] * blocks_for(tokens, layout.tokens_per_block)] * len(layout.groups))
 
     starts = range(0, max_num_tokens, layout.context_tokens)
     prompts = [span(min(layout.context_tokens, max_num_tokens - start)) for start in starts]
     yield Step([replace(prompt, targets=Targets(prompt.tokens, top=20)) for prompt in prompts])
 
-    items = Packing(prefix_tokens=0, positions=[1] * max_num_tokens)
-    labels = Labels(range(max_num_tokens), tokens=[0], apply_softmax=False)
-    yield Step([replace(span(max_num_tokens), packing=items, labels=labels)])
+    groups = layout.architecture.groups
+    rows = min([max_num_tokens, *(group.window_tokens for group in groups.attention if group.window_tokens)])
+    items = Packing(prefix_tokens=0, positions=[1] * rows)
+    labels = Labels(range(rows), tokens=[0], apply_softmax=False)
+    if groups.can_pack(rows):
+        yield Step([replace(span(rows), packing=items, labels=labels)] * (max_num_tokens // rows))
 
     draw = Draw(Sampling(temperature=0), history=[0], prompt_tokens=1, logprobs=20)
     yield Step([replace(span(1), draw=draw)] * min(max_batch_size, max_num_tokens))

@@ -30,14 +30,16 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         return name in self._files
 
+    def check_unquantized(self) -> None:
+        """For weights that others will read. Tensors with other names may be masks or counters."""
+        for name in self._files:
+            if name.endswith("weight"):
+                self._floats(name)
+
     def read(self, name: str, *shape: int) -> Tensor:
         if name not in self:
             raise ModelError(f"{self._model} lacks the tensor {name}")
-        tensor = self._mapped(name)
-        if tensor.dtype not in FLOAT_TYPES.values():
-            raise ModelError(
-                f"{name} of {self._model} is {tensor.dtype}; quantized weights are not supported"
-            )
+        tensor = self._floats(name)
         if tensor.shape != shape:
             raise ModelError(
                 f"{name} of {self._model} has the shape {tuple(tensor.shape)}, but its config says {shape}"
@@ -55,6 +57,14 @@ class Weights:
         tensor = self._mapped(name)
         contents = xxhash.xxh3_128_hexdigest(tensor.flatten().view(torch.uint8).numpy().data)
         return f"{name} {tensor.dtype} {tuple(tensor.shape)} {contents}"
+
+    def _floats(self, name: str) -> Tensor:
+        tensor = self._mapped(name)
+        if tensor.dtype not in FLOAT_TYPES.values():
+            raise ModelError(
+                f"{name} of {self._model} is {tensor.dtype}; quantized weights are not supported"
+            )
+        return tensor
 
     def _mapped(self, name: str) -> Tensor:
         # A mapping for each tensor, so that the file's pages leave this process as soon as they are used.

@@ -1,13 +1,15 @@
 """Tiny random checkpoints, saved by transformers, and transformers' own answers for them."""
 
+from copy import deepcopy
 from functools import lru_cache
 from pathlib import Path
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REAL_GENERIC_MODEL = "distilbert/distilgpt2"
 
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 END_TOKEN = 2
@@ -34,8 +36,8 @@ def tiny_tokenizer():
 VOCAB_SIZE = len(tiny_tokenizer())
 
 
-def tiny_llama(folder, *, seed=0, dtype=torch.float32, max_shard_size="1GB", **settings) -> Path:
-    """Save a two-layer Llama with a tokenizer and a chat template. `settings` go to its LlamaConfig.
+def tiny_model(model_type, folder, *, seed=0, dtype=torch.float32, max_shard_size="1GB", **settings) -> Path:
+    """Save a two-layer model with a tokenizer and a chat template. `settings` go to its configuration.
 
     Its head is untied and its weights are large, so that its greedy text depends on the whole prompt.
     """
@@ -54,15 +56,61 @@ def tiny_llama(folder, *, seed=0, dtype=torch.float32, max_shard_size="1GB", **s
     }
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(seed)
-        model = LlamaForCausalLM(LlamaConfig(**defaults | settings))
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **defaults | settings))
         for name, parameter in model.named_parameters():
-            if parameter.ndim == 2:
-                parameter.normal_(std=1.5 * parameter.shape[1] ** -0.5)
+            if parameter.ndim > 1:
+                parameter.normal_(std=1.5 * parameter.shape[-1] ** -0.5)
+            elif name.endswith("A_log"):  # States that last from one token to hundreds.
+                parameter.copy_(torch.linspace(-5, 1, len(parameter)))
             else:  # transformers starts norms at 1 and biases at 0, which would hide their absence.
-                parameter.normal_(mean=float("norm" in name), std=0.2)
+                parameter.normal_(mean=float(parameter.mean() == 1), std=0.2)
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
     tiny_tokenizer().save_pretrained(folder)
     return Path(folder)
+
+
+def tiny_llama(folder, **settings) -> Path:
+    return tiny_model("llama", folder, **settings)
+
+
+WINDOW_TOKENS = 24
+_FULL, _WINDOW, _MAMBA = "full_attention", "sliding_attention", "linear_attention"
+# One of each architecture, with every setting in which it differs from Llama away from its neutral value.
+ARCHITECTURES = {
+    "llama": {},
+    "mistral": {"sliding_window": WINDOW_TOKENS},
+    "qwen2": {"use_sliding_window": True, "sliding_window": WINDOW_TOKENS, "max_window_layers": 1},
+    "qwen3": {},
+    "gemma3_text": {
+        "num_hidden_layers": 3,
+        "layer_types": [_WINDOW, _FULL, _WINDOW],
+        "sliding_window": WINDOW_TOKENS,
+        "query_pre_attn_scalar": 48,
+        "final_logit_softcapping": 9.0,
+        "rope_parameters": {
+            _FULL: {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+            _WINDOW: {"rope_type": "default", "rope_theta": 1e3},
+        },
+    },
+    "granitemoehybrid": {
+        "num_hidden_layers": 3,
+        "layer_types": [_MAMBA, _FULL, _MAMBA],
+        "num_local_experts": 0,
+        "shared_intermediate_size": 80,
+        "mamba_n_heads": 4,
+        "mamba_d_state": 12,
+        "mamba_chunk_size": 32,
+        "attention_multiplier": 0.1,
+        "embedding_multiplier": 3.0,
+        "residual_multiplier": 0.6,
+        "logits_scaling": 0.8,
+    },
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+}
+
+
+def tiny_architecture(model_type, folder, **settings) -> Path:
+    return tiny_model(model_type, folder, **deepcopy(ARCHITECTURES.get(model_type, {})) | settings)
 
 
 @lru_cache(maxsize=4)

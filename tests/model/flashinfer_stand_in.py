@@ -32,8 +32,9 @@ class Kernel:
         assert qo_indptr[0] == kv_indptr[0] == 0 and qo_indptr[-1] == rows
         assert (qo_indptr.diff() > 0).all() and (qo_indptr.diff() <= kv_lens).all()
         assert head_dim == value_dim and head_dim in (64, 128, 256) and query_heads % kv_heads == 0
-        assert not graph and window_left == -1
+        assert not graph and f"use_swa_{window_left >= 0}" in self._name
         return SimpleNamespace(
+            window_left=window_left,
             indices=[qo_indptr.tolist(), kv_indptr.tolist()],
             query_shape=(rows, query_heads, head_dim),
             page_shape=(page_size, kv_heads, head_dim),
@@ -44,7 +45,7 @@ class Kernel:
         key_scales, value_scales, soft_cap, scale, _, _, positions_stride = rest
         self._calls["run"] += 1
         assert (lse, custom_mask, key_scales, value_scales) == (None,) * 4
-        assert (layout, window_left, soft_cap) == (0, -1, 0)
+        assert (layout, window_left, soft_cap) == (0, plan.window_left, 0)
         self._check_tensors(plan, q, k, v, out)
         spans = len(plan.indices[0]) - 1
         assert [qo_indptr.tolist(), kv_indptr.tolist()] == plan.indices
@@ -66,6 +67,8 @@ class Kernel:
             key = torch.arange(length)
             query = key[length - len(q[rows]) :, None]
             visible = (key <= query) | (mode == NON_CAUSAL)
+            if window_left >= 0:
+                visible &= key >= query - window_left
             if mode == MULTI_ITEM:
                 prefix = int(prefixes[span])
                 own = positions.long().view(spans, -1)[span, : length - prefix]

@@ -8,7 +8,7 @@ from actors.config import EngineConfig
 from actors.models.checkpoint import Checkpoint
 from actors.runner import ModelRunner
 from actors.step import Labels, Span, Step
-from kvcache.groups import blocks_for
+from kvcache.groups import StateGroup, WindowGroup, blocks_for
 
 
 def random_tokens(count, seed=0, vocab_size=256):
@@ -22,24 +22,40 @@ class Harness:
         )
         self.runner = ModelRunner(Checkpoint.open(config.model), config, threads=threads)
         self.tokens_per_block = tokens_per_block
-        shape = slots, self.runner.layout.groups[0].page_bytes
-        self.pool = torch.empty(shape, dtype=torch.uint8, device=self.runner.device)
-        self.runner.attach([self.pool])
+        self.groups = self.runner.layout.groups
+        sizes = [group.page_bytes for group in self.groups]
+        self.pools = [
+            torch.empty(slots, size, dtype=torch.uint8, device=self.runner.device) for size in sizes
+        ]
+        self.runner.attach(self.pools)
         self.clear()
 
     def clear(self):
-        self.pool.fill_(0xFF)  # NaN in every float format.
-        self._free = random.Random(0).sample(range(len(self.pool)), len(self.pool))
+        for pool in self.pools:
+            pool.fill_(0xFF)  # NaN in every float format.
+        self._free = [random.Random(seed).sample(range(len(p)), len(p)) for seed, p in enumerate(self.pools)]
 
     def tables(self, tokens):
         """Page tables with room for this many tokens."""
-        return [[self._free.pop() for _ in range(blocks_for(tokens, self.tokens_per_block))]]
+        blocks = blocks_for(tokens, self.tokens_per_block)
+        return [
+            [free.pop() for _ in range(1 if isinstance(group, StateGroup) else blocks)]
+            for group, free in zip(self.groups, self._free, strict=True)
+        ]
 
     def run(self, *spans, copies=()):
         return self.runner.run(Step(spans, copies))
 
     def span(self, tokens, start, tables):
-        """A span that reads every row's probabilities over the whole vocabulary."""
+        """A span that reads every row's probabilities over the whole vocabulary.
+
+        As in the engine, it has no slots for the blocks that a window has passed.
+        """
+        tables = [list(table) for table in tables]
+        for group, table in zip(self.groups, tables, strict=True):
+            if isinstance(group, WindowGroup):
+                for block in group.passed_blocks(start, self.tokens_per_block):
+                    table[block] = -1
         labels = Labels(range(len(tokens)), range(self.runner.layout.vocab_size), apply_softmax=False)
         return Span(tokens, start, tables, labels=labels)
 

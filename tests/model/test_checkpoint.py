@@ -14,9 +14,10 @@ from safetensors.torch import load_file, save_file
 
 from actors.config import EngineConfig
 from actors.models.checkpoint import Checkpoint, ModelError
+from actors.models.generic import model as generic
 from actors.runner import ModelLayout, ModelRunner
 from tests.model.backends import assert_within
-from tests.model.checkpoints import REAL_MODEL, reference_logits, tiny_llama
+from tests.model.checkpoints import REAL_MODEL, reference_logits, tiny_architecture, tiny_llama
 from tests.model.harness import Harness
 
 LONG_ROPE = {
@@ -101,9 +102,12 @@ def test_only_what_is_needed_and_missing_is_downloaded(hub):
     assert [name for name in hub.fetched if name.endswith(".safetensors")] == [first.name]
 
 
-def test_an_unsupported_model_is_refused_before_its_weights_are_downloaded(hub):
-    edit(hub.source / "config.json", architectures=["T5ForConditionalGeneration"])
-    assert "T5ForConditionalGeneration" in refusal("owner/model")
+@pytest.mark.parametrize(
+    ("model_type", "name"), [("t5", "T5ForConditionalGeneration"), ("mamba", "MambaForCausalLM")]
+)
+def test_an_unsupported_model_is_refused_before_its_weights_are_downloaded(hub, model_type, name):
+    edit(hub.source / "config.json", model_type=model_type, architectures=[name])
+    assert model_type in refusal("owner/model").lower()
     assert not any(name.endswith(".safetensors") for name in hub.fetched)
 
 
@@ -162,6 +166,62 @@ def test_names_that_are_no_model(tmp_path):
 def test_a_config_that_cannot_be_served_is_refused_by_name(folder, changes, cause):
     edit(folder / "config.json", **changes)
     assert cause in refusal(folder)
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        ({"model_type": "home_made", "auto_map": {"AutoConfig": "code.Config"}}, "is never run"),
+        ({"model_type": "granitemoehybrid"}, "num_local_experts"),
+        ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ({"model_type": "gemma2"}, "attn_logit_softcapping"),
+        ({"model_type": "jamba"}, "linear_attention"),
+        ({"model_type": "deepseek_v3"}, "latent attention"),
+        ({"model_type": "llama4_text"}, "chunked_attention"),
+        ({"model_type": "bloom"}, "BloomForCausalLM"),
+        ({"model_type": "lfm2", "num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]}, "conv"),
+    ],
+)
+def test_other_kinds_of_layer_are_refused_without_weights(tmp_path, config, cause):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ModelError, match=cause):
+        ModelLayout.of(Checkpoint.open(str(tmp_path), weights=False), EngineConfig())
+
+
+def test_what_only_transformers_code_shows_is_refused_on_loading(tmp_path):
+    sinks = tiny_architecture("gpt_oss", tmp_path / "sinks", num_local_experts=2, num_experts_per_tok=1)
+    assert "attention sinks" in refusal(sinks)
+    ignored = tiny_architecture("olmo", tmp_path / "ignored", sliding_window=100)
+    assert "its configuration suggests (4, 2, 64, 64, 100)" in refusal(ignored)
+    folder = tiny_architecture("qwen3_moe", tmp_path / "damaged")
+    edit_weights(folder, lambda tensors: tensors.pop("model.norm.weight"))
+    assert "lacks the tensor model.norm.weight" in refusal(folder)
+    edit_weights(folder, lambda tensors: tensors.update({"model.norm.weight": torch.ones(64).char()}))
+    assert "torch.int8" in refusal(folder)
+
+
+def mix_neighbours(model):
+    model.model.layers[0].mlp.register_forward_hook(lambda module, inputs, out: out.cumsum(1))
+
+
+def ignore_positions(model):
+    model.register_forward_pre_hook(
+        lambda module, args, options: (args, options | {"position_ids": None}), with_kwargs=True
+    )
+
+
+def bend_logits(model):
+    model.register_forward_hook(lambda module, inputs, out: setattr(out, "logits", out.logits.relu()))
+
+
+@pytest.mark.parametrize(
+    ("quirk", "cause"),
+    [(mix_neighbours, "in a trial"), (ignore_positions, "in a trial"), (bend_logits, "changes its logits")],
+)
+def test_code_that_paged_attention_cannot_follow_is_found_out(tmp_path, monkeypatch, quirk, cause):
+    original = generic._load
+    monkeypatch.setattr(generic, "_load", lambda *args: quirk(model := original(*args)) or model)
+    assert cause in refusal(tiny_architecture("qwen3_moe", tmp_path))
 
 
 def test_files_that_cannot_be_served_are_refused_by_name(folder):
@@ -237,3 +297,33 @@ def test_the_fingerprint_follows_everything_that_changes_a_page(folder):
         edit(folder / "config.json", **change)
         runners.append(load(folder))
     assert len({runner.fingerprint for runner in runners}) == len(runners)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("mistral", {"sliding_window": 25, "hidden_act": "gelu_new"}),
+        ("qwen2", {"layer_types": ["sliding_attention", "full_attention"]}),
+        ("gemma3_text", {"query_pre_attn_scalar": 49, "rope_parameters": None}),
+        (
+            "granitemoehybrid",
+            {
+                "attention_multiplier": 0.2,
+                "embedding_multiplier": 2.0,
+                "residual_multiplier": 0.5,
+                "position_embedding_type": "rope",
+                "time_step_limit": [0.0, 0.5],
+                "mamba_conv_bias": False,
+            },
+        ),
+        ("qwen3_moe", {"num_experts_per_tok": 1, "norm_topk_prob": True}),
+    ],
+)
+def test_the_fingerprint_follows_each_architectures_own_settings(tmp_path, name, changes):
+    folder = tiny_architecture(name, tmp_path / "model")
+    fingerprints = [load(folder).fingerprint]
+    assert load(shutil.copytree(folder, tmp_path / "renamed")).fingerprint == fingerprints[0]
+    for setting, value in changes.items():
+        edit(folder / "config.json", **{setting: value})
+        fingerprints.append(load(folder).fingerprint)
+    assert len(set(fingerprints)) == len(fingerprints)

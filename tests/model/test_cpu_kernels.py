@@ -5,6 +5,7 @@ import logging
 import platform
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -14,7 +15,8 @@ from actors.backends.batch import Batch
 from actors.backends.cpu import build
 from actors.backends.cpu.backend import CpuBackend
 from actors.backends.cpu.library import Kernels
-from actors.backends.interface import AttentionGroup, Norm
+from actors.backends.groups import AttentionGroup, Groups, MambaGroup
+from actors.backends.interface import Mixer, Norm
 from actors.backends.reference import ReferenceBackend
 from actors.step import Labels, Packing, Span
 from tests.model.backends import assert_within
@@ -23,6 +25,7 @@ from tests.model.harness import Harness, logprobs_of, random_tokens
 
 # The last has AVX-512's width in whatever instructions the baseline has, so it runs anywhere.
 TARGETS = {"native": build.NATIVE, "baseline": (), "sixteen lanes": ("-DLANES=16", "-O1")}
+NO_GROUPS = Groups()
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 
@@ -34,7 +37,7 @@ def kernels(request):
 @pytest.fixture
 def twins(kernels):
     torch.manual_seed(0)
-    return lambda *groups: (
+    return lambda groups=NO_GROUPS: (
         CpuBackend(groups, 5, kernels),
         ReferenceBackend(groups, 5, torch.get_num_threads()),
     )
@@ -55,7 +58,9 @@ def test_matrix_products(twins, dtype, outputs, inputs):
 
     def products(ops, x, residual):
         plain = ops.linear(x, ops.pack(weight[:outputs]))
-        added = ops.linear(x, ops.pack(weight[:outputs], bias[:outputs]), residual.clone())
+        added = ops.linear(
+            x, replace(ops.pack(weight[:outputs], bias[:outputs]), scale=0.3), residual.clone()
+        )
         return plain, added, ops.gated(x, ops.pack(weight, bias, gated=True))
 
     for rows in *range(1, 8), 17, 97, 200:
@@ -72,22 +77,29 @@ def test_every_16_bit_weight_stays_in_16_bits_and_widens_exactly(twins, dtype):
     torch.testing.assert_close(ops.rows(matrix, order), weight.float()[order], atol=0, rtol=0, equal_nan=True)
 
 
-def test_the_gate_is_accurate_over_the_whole_range(twins):
+# Far below zero, torch's 1 + tanh has lost its digits.
+@pytest.mark.parametrize(("activation", "atol"), [("silu", 1e-30), ("gelu_tanh", 1e-6)])
+def test_the_gate_is_accurate_over_the_whole_range(twins, activation, atol):
     x = torch.cat([torch.linspace(-120, 120, 4001), torch.tensor([-1e30, 1e30, torch.nan])]).unsqueeze(1)
     gate_and_up = torch.tensor([[1.0], [0.0]]), torch.tensor([0.0, 1.0])
-    results = (ops.gated(x, ops.pack(*gate_and_up, gated=True)) for ops in twins())
-    torch.testing.assert_close(*results, atol=1e-30, rtol=1e-6, equal_nan=True)
+    results = (ops.gated(x, ops.pack(*gate_and_up, gated=True), activation) for ops in twins())
+    torch.testing.assert_close(*results, atol=atol, rtol=1e-6, equal_nan=True)
 
 
 @pytest.mark.parametrize("width", [3, 64, 577])
 def test_norm(twins, width):
     x, norm = torch.randn(19, width) * torch.logspace(-4, 4, 19)[:, None], Norm(torch.randn(width), 1e-5)
     torch.testing.assert_close(*(ops.norm(x, norm) for ops in twins()))
+    residual, parts = torch.randn(19, width), Norm(torch.randn(2, width // 3), 1e-5)
+    torch.testing.assert_close(*(ops.norm(x, norm, residual.clone()) for ops in twins()))
+    torch.testing.assert_close(*(ops.norm_parts(x.clone(), parts) for ops in twins()))
 
 
+@pytest.mark.parametrize("window", [None, 1, 7, 67])
 @pytest.mark.parametrize("heads", [(9, 3, 64), (2, 2, 6), (40, 1, 80), (7, 1, 128)])
-def test_rotation_and_attention(twins, heads):
-    group = AttentionGroup(2, *heads, scale=0.2)
+def test_rotation_and_attention(twins, heads, window):
+    group = AttentionGroup(2, *heads, scale=0.2, window_tokens=window)
+    groups = Groups((group,))
     slots = torch.randperm(70).tolist()
     items = Packing(13, [*range(1, 41), 1, 1, *range(1, 9), 1, 2, 3])
     spans = [
@@ -96,15 +108,36 @@ def test_rotation_and_attention(twins, heads):
         Span([0] * 56, 10, [slots[26:40]], packing=items),
         Span([0] * 6, 60, [slots[40:54]], packing=items),
     ]
+    if not groups.can_pack(66):
+        spans = [replace(span, packing=None) for span in spans]
     qkv = torch.randn(108, (heads[0] + 2 * heads[1]) * heads[2])
     pool, table = torch.randn(70, *group.page_shape(5)), torch.randn(80, heads[2])
 
     def attend(ops):
         ops.attach([pages := pool.clone()])
-        ops.plan(Batch.of(spans, 5))
+        ops.plan(Batch.of(spans, groups, 5))
         return ops.attend(ops.rotate(qkv.clone(), table, 0), 0, layer=1), pages
 
-    torch.testing.assert_close(*map(attend, twins(group)), atol=5e-5, rtol=1e-5)
+    torch.testing.assert_close(*map(attend, twins(groups)), atol=5e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("sizes", [(4, 64, 16, 1, 4), (6, 70, 5, 3, 2), (1, 3, 9, 1, 1)])
+def test_the_mamba_mixer(twins, sizes):
+    group = MambaGroup(2, *sizes, least_step=0.05, most_step=2.0)
+    groups = Groups(mamba=group)
+    spans = [Span([0], 9, [[3]]), Span([0], 0, [[1]]), Span([0] * 2, 1, [[0]]), Span([0] * 150, 0, [[5]])]
+    projected = torch.randn(154, group.width + group.channels + group.heads)
+    heads = torch.stack([torch.randn(group.heads), -torch.rand(group.heads), torch.randn(group.heads)])
+    mixer = Mixer(torch.randn(group.taps, group.channels) / 2, torch.randn(group.channels), heads)
+    pool = torch.randn(6, *group.page_shape)
+    pool[[1, 5]] = torch.nan
+
+    def mix(ops):
+        ops.attach([pages := pool.clone()])
+        ops.plan(Batch.of(spans, groups, 5))
+        return [ops.mix(projected.clone(), mixer, layer) for layer in (0, 1)], pages
+
+    torch.testing.assert_close(*map(mix, twins(groups)), atol=2e-4, rtol=1e-4)
 
 
 def test_no_bit_depends_on_chunks_neighbours_blocks_or_threads(model):
@@ -128,11 +161,11 @@ def test_teams_with_far_more_threads_than_processors_finish_every_task():
     weight, x = torch.randn(512, 64), torch.randn(3, 64)
 
     def products(threads):
-        ops = CpuBackend([], 16, Kernels(threads))
+        ops = CpuBackend(NO_GROUPS, 16, Kernels(threads))
         matrix = ops.pack(weight)
         return all(torch.equal(ops.linear(x * scale, matrix), wanted * scale) for scale in [1, 2, 4] * 300)
 
-    single = CpuBackend([], 16, Kernels(1))
+    single = CpuBackend(NO_GROUPS, 16, Kernels(1))
     wanted = single.linear(x, single.pack(weight))
     with ThreadPoolExecutor(3) as pool:
         assert all(pool.map(products, [2, 8, 32]))
@@ -144,7 +177,7 @@ def test_idle_threads_sleep_and_end_with_their_owner():
         return {thread.id: thread.user_time + thread.system_time for thread in psutil.Process().threads()}
 
     before = cpu_seconds()
-    ops = CpuBackend([], 16, Kernels(4))
+    ops = CpuBackend(NO_GROUPS, 16, Kernels(4))
     workers = cpu_seconds().keys() - before.keys()
     ops.linear(torch.ones(1, 8), ops.pack(torch.ones(256, 8)))
     time.sleep(0.3)

@@ -125,8 +125,8 @@ def test_a_copied_page_branches_inside_a_block(harness, model, check):
 def test_a_step_writes_only_its_own_tokens(harness):
     (table,) = harness.tables(64)
     harness.run(Span(random_tokens(20), 0, [table]))
-    shape = harness.runner.layout.attention[0].page_shape(16)
-    written = harness.pool.view(harness.runner.layout.dtype).view(-1, *shape).isfinite().cpu()
+    shape = harness.runner.layout.architecture.groups.attention[0].page_shape(16)
+    written = harness.pools[0].view(harness.runner.layout.dtype).view(-1, *shape).isfinite().cpu()
     wanted = torch.zeros_like(written)
     wanted[table[0]] = wanted[table[1], :, :, :4] = True
     assert torch.equal(written, wanted)

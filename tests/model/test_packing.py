@@ -8,6 +8,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from actors.backends.batch import Batch
+from actors.backends.groups import AttentionGroup, Groups
 from actors.step import Labels, Packing, Span
 from tests.model.backends import BACKENDS, TINY_TOLERANCE, assert_within, harness_on
 from tests.model.checkpoints import reference_logits, tiny_llama
@@ -147,7 +148,7 @@ def test_an_item_never_reads_the_pages_of_earlier_items(model, backend):
         (table,) = harness.tables(112)
         first, last = packed_spans(query, items, [table], 0, 80, True)
         harness.run(first)
-        harness.pool[table[1:5]] = 0xFF
+        harness.pools[0][table[1:5]] = 0xFF
         (result,) = harness.run(last)
     assert_within(
         logprobs_of(result), separate_scores(model, query, items[8:], True), TINY_TOLERANCE[backend]
@@ -156,5 +157,6 @@ def test_an_item_never_reads_the_pages_of_earlier_items(model, backend):
 
 @pytest.mark.parametrize("positions", [[1], [1, 2, 3], [0, 1], [1, 5]])
 def test_positions_that_do_not_fit_their_span_are_refused(positions):
+    groups = Groups((AttentionGroup(1, 1, 1, 2, 1.0),))
     with pytest.raises(ValueError, match="packing's positions"):
-        Batch.of([Span([1, 2, 3], 0, [[0]], packing=Packing(1, positions))], 16)
+        Batch.of([Span([1, 2, 3], 0, [[0]], packing=Packing(1, positions))], groups, 16)

@@ -89,16 +89,18 @@ static void mix(const struct work *work, int queries) {
 }
 
 static void list_keys(struct work *work, const struct op *op, struct tile tile, int head, int at, int end) {
-    const int32_t *table = op->group->table + tile.table_start;
+    const int32_t *table = op->group->table;
     int per_block = op->group->tokens_per_block, stride = op->group->kv_heads * work->dim;
     for (int block = at / per_block; at < end; block++) {
-        const float *key = keys_at(op, table[block], at - block * per_block) + head * work->dim;
+        int slot = table[tile.table_origin + block];
+        const float *key = keys_at(op, slot, at - block * per_block) + head * work->dim;
         for (int stop = smaller(end, (block + 1) * per_block); at < stop; at++, key += stride)
             work->keys[work->key_count++] = key;
     }
 }
 
-// Finds the keys that any of the tile's queries sees. Other items of a packed sequence are never touched.
+// Finds the keys that any of the tile's queries sees. Other items of a packed sequence, and what a window
+// has passed, are never touched.
 static void find_keys(struct work *work, const struct op *op, struct tile tile, int head) {
     const struct group *group = op->group;
     int per_row = group->query_heads / group->kv_heads, end = 0;

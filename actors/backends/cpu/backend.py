@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from actors.backends.batch import Batch, Ints
-from actors.backends.cpu.library import ROW_ARRAYS, WEIGHT_TYPES, Group, Kernels, Op, OpKind
+from actors.backends.batch import Batch, Ints, Table
+from actors.backends.cpu.library import ACTIVATIONS, WEIGHT_TYPES, Group, Kernels, Mamba, Op, OpKind
 from actors.backends.cpu.recording import Recording
-from actors.backends.interface import AttentionGroup, Forward, Matrix, Norm
+from actors.backends.groups import Groups
+from actors.backends.interface import Activation, Forward, Matrix, Mixer, Norm
 
 _LEAST_RECORDED_ROWS = 512  # Rows that are never used are never touched, and cost no memory.
 
@@ -20,11 +21,16 @@ class CpuBackend:
     device = torch.device("cpu")
     dtype = torch.float32
 
-    def __init__(self, groups: Sequence[AttentionGroup], tokens_per_block: int, kernels: Kernels) -> None:
+    def __init__(self, groups: Groups, tokens_per_block: int, kernels: Kernels) -> None:
         self._kernels = kernels
         self._groups = [
-            Group(g.query_heads, g.kv_heads, g.head_dim, tokens_per_block, g.scale) for g in groups
+            Group(g.query_heads, g.kv_heads, g.head_dim, tokens_per_block, g.scale) for g in groups.attention
         ]
+        self._mamba: Mamba | None = None
+        if m := groups.mamba:
+            self._mamba = Mamba(
+                m.heads, m.head_dim, m.state_dim, m.bundles, m.taps, 0, m.least_step, m.most_step
+            )
         self._recording: Recording | None = None
         self._scratch = torch.empty(0, dtype=torch.float32)
 
@@ -40,25 +46,27 @@ class CpuBackend:
 
     def attach(self, pools: Sequence[Tensor]) -> None:
         self._pools = pools
-        for group, pool in zip(self._groups, pools, strict=True):
+        for group, pool in zip(self._groups, pools, strict=False):
             group.pages, group.page_floats = pool.data_ptr(), pool.stride(0)
+        if (mamba := self._mamba) is not None:
+            mamba.pages, (mamba.page_floats, mamba.layer_floats, _) = pools[-1].data_ptr(), pools[-1].stride()
 
     def plan(self, batch: Batch) -> None:
         keys = int(batch.offsets.max()) + 1
-        floats = max(self._kernels.scratch_floats(group.head_dim, keys) for group in self._groups)
+        floats = max((self._kernels.scratch_floats(g.head_dim, keys) for g in self._groups), default=0)
         if len(self._scratch) < floats * self._kernels.threads:
             self._scratch = torch.empty(2 * floats * self._kernels.threads, dtype=torch.float32)
-        tiles = [self._tiles(batch, group.query_heads // group.kv_heads) for group in self._groups]
-        self._planned = batch, tiles  # The groups hold only their addresses.
-        for group, table, own_tiles in zip(self._groups, batch.tables, tiles, strict=True):
+        self._planned: list[object] = [batch]  # The groups hold only addresses.
+        for group, table in zip(self._groups, batch.tables, strict=True):
+            tiles = self._tiles(batch, table, group.query_heads // group.kv_heads)
+            self._planned.append(tiles)
             group.scratch, group.scratch_floats = self._scratch.data_ptr(), floats
-            group.table, group.tiles, group.tile_count = (
-                table.ctypes.data,
-                own_tiles.ctypes.data,
-                len(own_tiles),
-            )
-            for name in ROW_ARRAYS:
-                setattr(group, name, getattr(batch, name).ctypes.data)
+            group.tile_count = len(tiles)
+            _point(group, tiles=tiles, table=table.slots, blocks=table.blocks, own_starts=table.own_starts)
+            _point(group, offsets=batch.offsets, positions=batch.positions, shared_ends=batch.shared_ends)
+        if self._mamba is not None:
+            self._mamba.spans = len(batch.spans)
+            _point(self._mamba, slots=batch.state_slots, row_starts=batch.row_starts, offsets=batch.offsets)
 
     def capture(self, forward: Forward) -> Forward:
         replay: _Replay | None = None
@@ -82,17 +90,23 @@ class CpuBackend:
         assert indices.dtype == torch.int32
         return self._submit(_weighted(OpKind.ROWS, matrix), indices, self._new(indices, matrix.inputs))
 
-    def norm(self, x: Tensor, norm: Norm) -> Tensor:
-        op = Op(OpKind.NORM, inputs=x.shape[1], weight=norm.weight.data_ptr(), epsilon=norm.epsilon)
-        return self._submit(op, x, self._new(x, x.shape[1]))
+    def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
+        op = _normalising(x, norm)
+        op.residual = _address(residual)
+        return self._submit(op, x, self._new(x, x.shape[1]) if residual is None else residual)
+
+    def norm_parts(self, x: Tensor, norm: Norm) -> Tensor:
+        return self._submit(_normalising(x, norm), x, x)
 
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
         op = _weighted(OpKind.LINEAR, matrix)
         op.residual = _address(residual)
         return self._submit(op, x, self._new(x, matrix.outputs) if residual is None else residual)
 
-    def gated(self, x: Tensor, matrix: Matrix) -> Tensor:
-        return self._submit(_weighted(OpKind.GATED, matrix), x, self._new(x, matrix.outputs))
+    def gated(self, x: Tensor, matrix: Matrix, activation: Activation = "silu") -> Tensor:
+        op = _weighted(OpKind.GATED, matrix)
+        op.activation = ACTIVATIONS[activation]
+        return self._submit(op, x, self._new(x, matrix.outputs))
 
     def rotate(self, qkv: Tensor, table: Tensor, group: int) -> Tensor:
         address = ctypes.addressof(self._groups[group])
@@ -107,6 +121,14 @@ class CpuBackend:
             op = Op(kind, inputs=qkv.shape[1], outputs=out.shape[1], layer=layer, group=ctypes.addressof(own))
             self._submit(op, qkv, out)
         return out
+
+    def mix(self, projected: Tensor, mixer: Mixer, layer: int) -> Tensor:
+        assert self._mamba is not None
+        shared = {"inputs": projected.shape[1], "layer": layer, "mamba": ctypes.addressof(self._mamba)}
+        convolve = Op(OpKind.CONVOLVE, weight=mixer.taps.data_ptr(), bias=mixer.bias.data_ptr(), **shared)
+        self._submit(convolve, projected, projected)
+        out = self._new(projected, self._mamba.heads * self._mamba.head_dim)
+        return self._submit(Op(OpKind.SCAN, weight=mixer.heads.data_ptr(), **shared), projected, out)
 
     def _new(self, x: Tensor, width: int) -> Tensor:
         if self._recording is not None:
@@ -131,12 +153,12 @@ class CpuBackend:
             parts = functional.pad(parts, (0, 0, 0, padding))
         return parts.view(2, -1, lanes, inputs).transpose(0, 1) if gated else parts.view(-1, 2, lanes, inputs)
 
-    def _tiles(self, batch: Batch, queries_per_row: int) -> Ints:
+    def _tiles(self, batch: Batch, table: Table, queries_per_row: int) -> Ints:
         size = 2 * self._kernels.lanes
         starts = (batch.row_starts * queries_per_row).tolist()
         tiles = [
-            (first, min(size, end - first), table_start)
-            for start, end, table_start in zip(starts, starts[1:], batch.table_starts.tolist(), strict=False)
+            (first, min(size, end - first), origin)
+            for start, end, origin in zip(starts, starts[1:], table.origins.tolist(), strict=False)
             for first in range(start, end, size)
         ]
         return np.array(tiles, np.int32)
@@ -152,7 +174,19 @@ class _Replay:
 
 def _weighted(kind: OpKind, matrix: Matrix) -> Op:
     weight_type, weight = WEIGHT_TYPES[matrix.weight.dtype], matrix.weight.data_ptr()
-    return Op(kind, weight_type, matrix.inputs, matrix.outputs, weight=weight, bias=_address(matrix.bias))
+    sizes, bias = (matrix.inputs, matrix.outputs), _address(matrix.bias)
+    return Op(kind, weight_type, *sizes, weight=weight, bias=bias, scale=matrix.scale)
+
+
+def _normalising(x: Tensor, norm: Norm) -> Op:
+    op = Op(OpKind.NORM, inputs=x.shape[1], weight=norm.weight.data_ptr(), epsilon=norm.epsilon)
+    op.parts, op.part_size = torch.atleast_2d(norm.weight).shape
+    return op
+
+
+def _point(structure: ctypes.Structure, **arrays: Ints) -> None:
+    for name, array in arrays.items():
+        setattr(structure, name, array.ctypes.data)
 
 
 def _address(tensor: Tensor | None) -> int | None:

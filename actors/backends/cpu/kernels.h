@@ -10,15 +10,16 @@
 // Weights are packed as [outputs / PANEL][inputs][PANEL], and attention takes PANEL queries at a time.
 #define PANEL (2 * LANES)
 
-enum op_kind { ROWS, NORM, LINEAR, GATED, ROTATE, STORE, ATTEND };
+enum op_kind { ROWS, NORM, LINEAR, GATED, ROTATE, STORE, ATTEND, CONVOLVE, SCAN };
+enum activation { SILU, GELU_TANH };
 enum weight_type { FLOAT32, BFLOAT16, FLOAT16 };
 
 // Up to PANEL queries of one sequence. A KV head's queries are numbered by row, then by query head.
 struct tile {
-    int32_t first_query, queries, table_start;
+    int32_t first_query, queries, table_origin;
 };
 
-// One layer group's pages, and this step's way into them.
+// One attention group's pages, and this step's way into them.
 struct group {
     int32_t query_heads, kv_heads, head_dim, tokens_per_block;
     float scale;
@@ -31,14 +32,25 @@ struct group {
     const int32_t *blocks, *offsets, *positions, *shared_ends, *own_starts;  // For each row, as in batch.py.
 };
 
+// The same for the Mamba group, whose pages groups.py describes.
+struct mamba {
+    int32_t heads, head_dim, state_dim, bundles, taps, spans;
+    float least_step, most_step;
+    int64_t page_floats, layer_floats;
+    float *pages;
+    const int32_t *slots, *row_starts, *offsets;
+};
+
 struct op {
-    int32_t kind, weight_type, inputs, outputs, layer;
-    float epsilon;
+    int32_t kind, weight_type, inputs, outputs, layer, activation;
+    int32_t parts, part_size;  // A norm takes each of a row's leading parts alone.
+    float epsilon, scale;
     const void *x;  // [rows][inputs]
     float *out;     // [rows][outputs]
     const void *weight;
     const float *bias, *residual;  // Either may be null.
     const struct group *group;
+    const struct mamba *mamba;
 };
 
 // Input k of one panel, widened exactly. A word of bfloat16 holds a lane of each vector, so that widening
@@ -70,4 +82,5 @@ INLINE float *keys_at(const struct op *op, int64_t slot, int place) {
 
 void run_linear(struct team *team, const struct op *op, int rows);
 void run_attention(struct team *team, const struct op *op);
+void run_mamba(struct team *team, const struct op *op);
 void run_rowwise(struct team *team, const struct op *op, int rows);

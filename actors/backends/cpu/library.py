@@ -11,11 +11,11 @@ import torch
 from actors.backends.cpu.build import NATIVE, load_library
 
 WEIGHT_TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
-ROW_ARRAYS = ("blocks", "offsets", "positions", "shared_ends", "own_starts")
+ACTIVATIONS = {"silu": 0, "gelu_tanh": 1}
 
 
 class OpKind(IntEnum):
-    ROWS, NORM, LINEAR, GATED, ROTATE, STORE, ATTEND = range(7)
+    ROWS, NORM, LINEAR, GATED, ROTATE, STORE, ATTEND, CONVOLVE, SCAN = range(9)
 
 
 class Group(ctypes.Structure):
@@ -25,15 +25,26 @@ class Group(ctypes.Structure):
         ("tile_count", c_int32),
         ("page_floats", c_int64),
         ("scratch_floats", c_int64),
-        *((name, c_void_p) for name in ("pages", "scratch", "tiles", "table", *ROW_ARRAYS)),
+        *((name, c_void_p) for name in ("pages", "scratch", "tiles", "table")),
+        *((name, c_void_p) for name in ("blocks", "offsets", "positions", "shared_ends", "own_starts")),
+    )
+
+
+class Mamba(ctypes.Structure):
+    _fields_ = (
+        *((name, c_int32) for name in ("heads", "head_dim", "state_dim", "bundles", "taps", "spans")),
+        *((name, c_float) for name in ("least_step", "most_step")),
+        *((name, c_int64) for name in ("page_floats", "layer_floats")),
+        *((name, c_void_p) for name in ("pages", "slots", "row_starts", "offsets")),
     )
 
 
 class Op(ctypes.Structure):
     _fields_ = (
-        *((name, c_int32) for name in ("kind", "weight_type", "inputs", "outputs", "layer")),
-        ("epsilon", c_float),
-        *((name, c_void_p) for name in ("x", "out", "weight", "bias", "residual", "group")),
+        *((name, c_int32) for name in ("kind", "weight_type", "inputs", "outputs", "layer", "activation")),
+        *((name, c_int32) for name in ("parts", "part_size")),
+        *((name, c_float) for name in ("epsilon", "scale")),
+        *((name, c_void_p) for name in ("x", "out", "weight", "bias", "residual", "group", "mamba")),
     )
 
 

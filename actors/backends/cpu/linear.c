@@ -80,12 +80,13 @@ static void finish(const struct op *op, int64_t row, int panel, const floats sum
         for (int half = 0; half < 2; half++) y[half] += load(op->bias + panel * PANEL + half * LANES);
     if (op->kind == GATED) {
         int column = panel * LANES;
-        floats silu = y[0] / (1 + exponential(-y[0]));
-        store_some(op->out + row * op->outputs + column, silu * y[1], op->outputs - column);
+        floats gate = op->activation == SILU ? silu(y[0]) : gelu(y[0]);
+        store_some(op->out + row * op->outputs + column, gate * y[1], op->outputs - column);
         return;
     }
     for (int half = 0, column = panel * PANEL; half < 2 && column < op->outputs; half++, column += LANES) {
         int64_t at = row * op->outputs + column;
+        y[half] *= op->scale;
         if (op->residual) y[half] += load_some(op->residual + at, op->outputs - column);
         store_some(op->out + at, y[half], op->outputs - column);
     }

@@ -14,13 +14,14 @@ static void unpack_row(const struct op *op, int64_t row) {
     for (int k = 0; k < op->inputs; k++) {
         floats pair[2];
         load_weights(op->weight_type, panel, k, pair);
-        op->out[row * op->inputs + k] = pair[index % PANEL / LANES][index % LANES];
+        op->out[row * op->inputs + k] = pair[index % PANEL / LANES][index % LANES] * op->scale;
     }
 }
 
-static void normalise(const struct op *op, int64_t row) {
-    int size = op->inputs;
-    const float *x = (const float *)op->x + row * size, *weight = op->weight;
+static void normalise(const struct op *op, int64_t row, int part) {
+    int size = op->part_size;
+    int64_t at = row * op->inputs + part * size;
+    const float *x = (const float *)op->x + at, *weight = (const float *)op->weight + part * size;
     floats squares = splat(0);
     for (int i = 0; i < size; i += LANES) {
         floats value = load_some(x + i, size - i);
@@ -31,7 +32,8 @@ static void normalise(const struct op *op, int64_t row) {
     float scale = 1 / sqrtf(sum / size + op->epsilon);
     for (int i = 0; i < size; i += LANES) {
         floats scaled = load_some(x + i, size - i) * scale * load_some(weight + i, size - i);
-        store_some(op->out + row * size + i, scaled, size - i);
+        if (op->residual) scaled += load_some(op->residual + at + i, size - i);
+        store_some(op->out + at + i, scaled, size - i);
     }
 }
 
@@ -65,7 +67,8 @@ static void rows_task(const void *argument, int task, int thread) {
     const struct op *op = job->op;
     for (int row = task * TASK_ROWS; row < smaller((task + 1) * TASK_ROWS, job->rows); row++) {
         if (op->kind == ROWS) unpack_row(op, row);
-        else if (op->kind == NORM) normalise(op, row);
+        else if (op->kind == NORM)
+            for (int part = 0; part < op->parts; part++) normalise(op, row, part);
         else if (op->kind == ROTATE) rotate(op, row);
         else store_in_page(op, row);
     }

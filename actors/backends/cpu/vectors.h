@@ -108,3 +108,8 @@ INLINE floats exponential(floats x) {
     floats result = series * (floats)(((words)shifted + 127) << 23);
     return pick(x < -80.0f, splat(0), pick(x > 88.0f, splat(INFINITY), result));
 }
+
+INLINE floats silu(floats x) { return x / (1 + exponential(-x)); }
+
+// The tanh form, x (1 + tanh(u)) / 2, which is x / (1 + e^-2u).
+INLINE floats gelu(floats x) { return x / (1 + exponential(-1.5957691216f * (x + 0.044715f * x * x * x))); }

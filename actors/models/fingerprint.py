@@ -1,0 +1,29 @@
+"""One name for all that decides the contents of a model's pages."""
+
+import hashlib
+import json
+from dataclasses import asdict
+
+from actors.models.layout import ModelLayout
+
+# Change it with the order of a page's contents, so that stored pages of the old order are never read.
+_PAGE_LAYOUT = "layers, key or value, tokens, heads, dim; layers, history then heads, state, dim"
+
+
+def fingerprint(layout: ModelLayout, weights_digest: str) -> str:
+    architecture = layout.architecture
+    if architecture.variation is None:
+        from actors.models.generic.screening import settings
+
+        model = settings(architecture.config)
+    else:
+        # YaRN and LongRoPE take their factor from the context length when it is not given.
+        rope = architecture.config.rope_parameters, layout.max_position_tokens
+        model = asdict(architecture.variation) | {"rope": rope}
+    facts = {
+        "weights": [weights_digest, str(layout.weight_dtype)],
+        "model": model,
+        "layers": [asdict(architecture.groups), architecture.places],
+        "pages": [_PAGE_LAYOUT, str(layout.dtype), layout.tokens_per_block],
+    }
+    return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()[:32]

@@ -1,0 +1,1 @@
+"""Models that run in transformers' own code, with paged attention plugged into it."""
