@@ -2,11 +2,11 @@
 
 import secrets
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
-from actors.requests import CachePolicy, InvalidRequestError, ModelInfo, Sampling
+from actors.requests import InvalidRequestError, ModelInfo, Sampling
 from kvcache.retention import KvCacheRetentionConfig
 
 _SEEDS = 2**64
@@ -21,6 +21,20 @@ _SAMPLING_FIELDS = (
     "presence_penalty",
     "frequency_penalty",
 )
+
+# The values at which an option leaves a beam search as it is.
+_NEUTRAL_FOR_BEAMS: dict[str, tuple[object, ...]] = {
+    "temperature": (0, 1),
+    "top_k": (0, -1),
+    "top_p": (1,),
+    "min_p": (0,),
+    "repetition_penalty": (1,),
+    "presence_penalty": (0,),
+    "frequency_penalty": (0,),
+    "logit_bias": ({},),
+    "stop": ([],),
+}
+_LIFETIMES_S = {"5m": 300, "30m": 1800, "1h": 3600, "12h": 43200}
 
 # Failing fast keeps a long list of wrong values from becoming as long a list of errors.
 TokenIds = Annotated[list[int], Field(fail_fast=True)]
@@ -50,6 +64,55 @@ class Options(BaseModel):
         raise InvalidRequestError(path.lstrip(".") or "body", reason)
 
 
+class Lenient(Options):
+    """An object of another vendor's API, to which that vendor may add fields."""
+
+    model_config = ConfigDict(extra="ignore")
+
+
+class Marker(Lenient):
+    ttl: str
+
+    @property
+    def lifetime_s(self) -> int:
+        return _LIFETIMES_S[self.ttl]
+
+
+class CacheControl(Marker):
+    type: Literal["ephemeral"]
+    ttl: Literal["5m", "1h"] = "5m"
+
+
+class CacheBreakpoint(Marker):
+    mode: Literal["explicit"]
+    ttl: Literal["30m", "12h"] = "30m"
+
+
+class PromptCacheOptions(Marker):
+    mode: Literal["implicit", "explicit"] = "implicit"
+    ttl: Literal["30m"] = "30m"
+
+
+class JsonSchema(Lenient):
+    definition: dict[str, Any] = Field(default={}, alias="schema")
+
+
+class ResponseFormat(Lenient):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+    @model_validator(mode="after")
+    def _has_schema(self) -> Self:
+        if self.type == "json_schema" and self.json_schema is None:
+            raise InvalidRequestError("json_schema", "is needed when the type is json_schema")
+        return self
+
+    def as_schema(self) -> dict[str, Any] | None:
+        if self.type == "json_schema" and self.json_schema:
+            return self.json_schema.definition
+        return {"type": "object"} if self.type == "json_object" else None
+
+
 class NamespaceOptions(Options):
     cache_salt: str | None = None
 
@@ -60,18 +123,15 @@ class NamespaceOptions(Options):
             raise ValueError("must not be empty; leave it out to use no salt")
         return salt
 
-    def policy(self, tenant: str = "") -> CachePolicy:
-        return CachePolicy(salt=self.cache_salt, tenant=tenant)
-
 
 class CacheOptions(NamespaceOptions):
     """What every request that runs the model takes."""
 
     cache_store: bool = True
     kv_cache_retention_config: KvCacheRetentionConfig | None = None
-
-    def policy(self, tenant: str = "") -> CachePolicy:
-        return CachePolicy(self.cache_salt, self.cache_store, self.kv_cache_retention_config, tenant)
+    prompt_cache_key: str | None = None
+    prompt_cache_options: PromptCacheOptions | None = None
+    prompt_cache_retention: Literal["in_memory", "24h"] | None = None
 
 
 class ScoreOptions(CacheOptions):
@@ -82,6 +142,8 @@ class ScoreOptions(CacheOptions):
 
 class GenerateOptions(CacheOptions):
     """A sampling field that is left out takes the checkpoint's default, or else has no effect."""
+
+    may_only_read: ClassVar[bool] = False  # Whether `max_tokens` may be 0 with nothing to echo.
 
     max_tokens: int | None = Field(default=None, ge=0)
     min_tokens: int = Field(default=0, ge=0)
@@ -103,6 +165,9 @@ class GenerateOptions(CacheOptions):
     skip_special_tokens: bool = True
     logprobs: int | None = Field(default=None, ge=0)
     echo: bool = False
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    use_beam_search: bool = False
+    length_penalty: float = Field(default=1.0, ge=-10, le=10)
 
     @field_validator("stop", mode="before", json_schema_input_type=str | list[str])
     @classmethod
@@ -118,8 +183,25 @@ class GenerateOptions(CacheOptions):
         check_tokens(self.stop_token_ids, info, "stop_token_ids")
         if self.logprobs is not None and self.logprobs > info.vocab_size:
             raise InvalidRequestError("logprobs", f"the vocabulary has only {info.vocab_size} tokens")
-        if self.max_tokens == 0 and not self.echo:
+        if self.max_tokens == 0 and not (self.echo or self.may_only_read):
             raise InvalidRequestError("max_tokens", "must be at least 1, unless echo is set")
+        if self.use_beam_search:
+            self._check_beams()
+        elif self.length_penalty != 1:
+            raise InvalidRequestError("length_penalty", "needs use_beam_search")
+
+    def _check_beams(self) -> None:
+        for name, neutral in _NEUTRAL_FOR_BEAMS.items():
+            if getattr(self, name) not in (None, *neutral):
+                raise InvalidRequestError(name, "cannot go with use_beam_search")
+        if self.echo and self.logprobs is not None:
+            raise InvalidRequestError("echo", "cannot go with both logprobs and use_beam_search")
+
+    def check_grammar(self, field: str) -> None:
+        """Refuse what cannot go with the grammar that `field` asks for."""
+        for name in ("use_beam_search", "ignore_eos", "min_tokens"):
+            if getattr(self, name):
+                raise InvalidRequestError(name, f"cannot go with enforcing {field}")
 
     def token_budget(self, prompt_tokens: int, info: ModelInfo, default: int | None = None) -> int:
         """How many tokens may follow a prompt. A default shrinks to fit the context; a request does not."""

@@ -55,7 +55,7 @@ class Generation(Job):
         self.done = update.finish is not None
         if self._matcher and result.token is not None and not self.done:
             try:
-                self._matcher.advance([result.token])
+                self._matcher.advance(result.token)
             except InvalidRequestError as error:
                 self.done, self.error = True, error
 

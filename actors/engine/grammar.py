@@ -2,32 +2,43 @@
 
 import asyncio
 import re
+import subprocess
+import sys
+import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property, lru_cache
 from pathlib import Path
+from threading import Semaphore
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from actors.requests import GenerateRequest, Grammar, InvalidRequestError, ModelInfo
+from actors.engine import grammar_trial
+from actors.requests import GenerateRequest, InvalidRequestError, ModelInfo, QueueFullError
 
 _KEPT_GRAMMARS = 64
+_WAITING_GRAMMARS = 256
+_MASK_CPU_S = 0.1  # A mask is computed between two steps, where all requests wait for it.
+_LIMITS = LLParserLimits(max_lexer_states=50_000, verbose_errors=False)
 _ERROR_CHARS = 300
-# A mask is computed between two steps, and these bound the time that it may take there.
-_LIMITS = LLParserLimits(
-    step_lexer_fuel=200_000, step_max_items=50_000, max_lexer_states=50_000, verbose_errors=False
-)
+_TOO_COMPLEX = "cannot be enforced: it is too complex"
 
 
 class Matcher:
     """A grammar's state after some tokens. Raises `InvalidRequestError` if it cannot go on from there."""
 
-    def __init__(self, matcher: LLMatcher, field: str, tokens: Sequence[int]) -> None:
-        self._matcher = matcher
+    def __init__(self, compiled: LLMatcher, field: str, tokens: Sequence[int]) -> None:
+        self._matcher = compiled.deep_copy()
         self._field = field
-        self.advance(tokens)
+        self._consume(tokens)
 
-    def advance(self, tokens: Sequence[int]) -> None:
+    def advance(self, token: int) -> None:
+        start = time.thread_time()
+        self._consume([token])
+        if time.thread_time() - start > _MASK_CPU_S:
+            raise InvalidRequestError(self._field, _TOO_COMPLEX)
+
+    def _consume(self, tokens: Sequence[int]) -> None:
         self._matcher.consume_tokens(list(tokens))
         self.allowed = self._matcher.compute_bitmask()
         if self._matcher.is_error():
@@ -39,28 +50,40 @@ class Grammars:
         self._file = checkpoint / "tokenizer.json"
         self._info = info
         self._thread = ThreadPoolExecutor(1, "saltern-grammar")
-        self._compiled = lru_cache(_KEPT_GRAMMARS)(self._compile)
+        self._places = Semaphore(_WAITING_GRAMMARS)
+        self._compiled = lru_cache(_KEPT_GRAMMARS)(self._enqueue)
 
     async def matcher(self, request: GenerateRequest) -> Matcher | None:
         """In the state after `request.generated`."""
         if request.grammar is None:
             return None
+        lark, field = request.grammar
         if not self._info.end_tokens or not self._file.exists():
-            raise InvalidRequestError(request.grammar.field, "needs a tokenizer.json and an end token")
-        return await asyncio.wrap_future(self._thread.submit(self._start, request.grammar, request))
+            raise InvalidRequestError(field, "needs a model with a tokenizer.json and an end token")
+        shared = self._compiled(lark, (request.cache.tenant, request.cache.salt))
+        compiled = await asyncio.shield(asyncio.wrap_future(shared))
+        if compiled is None:
+            raise InvalidRequestError(field, _TOO_COMPLEX)
+        return await asyncio.to_thread(Matcher, compiled, field, request.generated)
 
-    def _start(self, grammar: Grammar, request: GenerateRequest) -> Matcher:
-        compiled = self._compiled(grammar.lark, (request.cache.tenant, request.cache.salt))
-        return Matcher(compiled.deep_copy(), grammar.field, request.generated)
-
-    def _compile(self, lark: str, namespace: object) -> LLMatcher:
+    def _enqueue(self, lark: str, namespace: object) -> Future[LLMatcher | None]:
         """The namespace is only part of the cache's key: a quick start must not tell of others' schemas."""
+        if not self._places.acquire(blocking=False):
+            raise QueueFullError("too many grammars are waiting to be compiled")
+        future = self._thread.submit(self._compile, lark)
+        future.add_done_callback(lambda _: self._places.release())
+        return future
+
+    def _compile(self, lark: str) -> LLMatcher | None:
+        trial = [sys.executable, "-P", grammar_trial.__file__]
+        if subprocess.run(trial, input=lark.encode(), capture_output=True, check=False).returncode:
+            return None
         return LLMatcher(self._vocabulary, LLMatcher.grammar_from_lark(lark), log_level=0, limits=_LIMITS)
 
     @cached_property
     def _vocabulary(self) -> LLTokenizer:
-        info = self._info
-        return LLTokenizer(self._file.read_text(), n_vocab=info.vocab_size, eos_token=sorted(info.end_tokens))
+        text = self._file.read_text(encoding="utf-8")
+        return LLTokenizer(text, n_vocab=self._info.vocab_size, eos_token=sorted(self._info.end_tokens))
 
 
 def _cause(error: str) -> str:

@@ -1,11 +1,21 @@
 """One request for text: its choices, their text and finish reasons, and the usage."""
 
 import secrets
+from collections import Counter
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 
 from actors.options import GenerateOptions
-from actors.requests import CacheReport, GenerateRequest, RequestFailedError, TokenService
+from actors.requests import (
+    BeamRequest,
+    CacheReport,
+    GenerateRequest,
+    RequestFailedError,
+    TokenService,
+    Update,
+)
+from actors.text.caching import PolicyMaker, cache_policy, written_tokens
+from actors.text.grammars import reply_grammar
 from actors.text.merging import merge
 from actors.text.prompts import Encoder, Prompt
 from actors.text.replies import Choice, Chunk, Reply, Usage, total_report
@@ -25,7 +35,7 @@ class Conversation:
         prompts: Sequence[Prompt],
         options: GenerateOptions,
         *,
-        tenant: str = "",
+        policy: PolicyMaker = cache_policy,
         default_max_tokens: int | None = None,
     ) -> None:
         info = encoder.info
@@ -33,12 +43,15 @@ class Conversation:
         for prompt in prompts:
             if len(prompt.tokens) >= info.max_seq_len and options.max_tokens != 0:
                 raise encoder.too_long(prompt.field, f"{len(prompt.tokens)}, leaving none for the reply")
+        self._grammar = reply_grammar(encoder.tokenizer, prompts[0].shape, options.response_format)
+        if self._grammar:
+            options.check_grammar(self._grammar.field)
         self.prompts = prompts
         self._budgets = [options.token_budget(len(each.tokens), info, default_max_tokens) for each in prompts]
         self._service = service
         self._encoder = encoder
         self._options = options
-        self._policy = options.policy(tenant)
+        self.policies = [policy(options, prompt) for prompt in prompts]
         self._id = secrets.token_hex(8)
         self._choices = len(prompts) * options.n
         self._reports: dict[int, CacheReport] = {}  # By prompt.
@@ -46,7 +59,10 @@ class Conversation:
 
     async def stream(self) -> AsyncGenerator[Chunk, None]:
         """The choices' pieces as they come. Closing the stream frees the work."""
-        if self._choices == 1:
+        if self._options.use_beam_search:
+            width = min(len(self.prompts), max(1, _CHOICES_AT_ONCE // self._options.n))
+            pieces = merge(map(self._search, range(len(self.prompts))), width)
+        elif self._choices == 1:
             pieces = self._run(0)
         else:
             pieces = merge(map(self._run, range(self._choices)), min(self._choices, _CHOICES_AT_ONCE))
@@ -54,14 +70,14 @@ class Conversation:
         async with aclosing(pieces):
             async for piece in pieces:
                 unfinished -= piece.finish_reason is not None
-                yield Chunk(piece, None if unfinished else self._usage())
+                yield Chunk(piece, None if unfinished else self.usage())
 
     async def reply(self) -> Reply:
         choices = [Choice(index) for index in range(self._choices)]
         async with aclosing(self.stream()) as chunks:
             async for chunk in chunks:
                 choices[chunk.choice.index].extend(chunk.choice)
-        return Reply(choices, self._usage())
+        return Reply(choices, self.usage())
 
     async def _run(self, index: int) -> AsyncGenerator[Choice, None]:
         prompt, choice = divmod(index, self._options.n)
@@ -80,18 +96,43 @@ class Conversation:
         self._completion_tokens += transcript.generated_tokens
         yield piece
 
+    async def _search(self, prompt: int) -> AsyncGenerator[Choice, None]:
+        """The beams, whole and best first. None of their text is certain before the search ends."""
+        options = self._options
+        request = BeamRequest(
+            prompt=self.prompts[prompt].tokens,
+            max_tokens=self._budgets[prompt],
+            width=options.n,
+            length_penalty=options.length_penalty,
+            cache=self.policies[prompt],
+            stop_tokens=options.stop_tokens(self._encoder.info),
+            min_tokens=options.min_tokens,
+            logprobs=options.logprobs,
+        )
+        async with aclosing(self._service.stream(request)) as updates:
+            update = await anext(updates, Update())
+        if update.report is None or len(update.beams) != options.n:
+            raise RequestFailedError(f"the search found {len(update.beams)} of {options.n} beams")
+        self._note(prompt, update.report)
+        for index, beam in enumerate(update.beams, prompt * options.n):
+            transcript = Transcript(index, self.prompts[prompt], options, self._encoder.tokenizer)
+            choice = transcript.read(Update(beam.tokens, beam.logprobs, finish=beam.finish))
+            self._completion_tokens += transcript.generated_tokens
+            yield choice
+
     def _request(self, prompt: int, choice: int) -> GenerateRequest:
         options, info = self._options, self._encoder.info
         return GenerateRequest(
             prompt=self.prompts[prompt].tokens,
             max_tokens=self._budgets[prompt],
             sampling=options.sampling(info, choice),
-            cache=self._policy,
+            cache=self.policies[prompt],
             stop_tokens=options.stop_tokens(info),
             min_tokens=options.min_tokens,
             logprobs=options.logprobs,
             prompt_logprobs=options.logprobs if options.echo else None,
             family=f"{self._id}-{prompt}" if options.n > 1 else None,
+            grammar=self._grammar,
         )
 
     def _note(self, prompt: int, report: CacheReport) -> None:
@@ -100,9 +141,15 @@ class Conversation:
         if known is None or report.cached_tokens < known.cached_tokens:
             self._reports[prompt] = report
 
-    def _usage(self) -> Usage:
+    def usage(self) -> Usage:
+        """So far. A prompt's share is known from its first chunk on."""
+        written: Counter[float] = Counter()
+        for prompt, report in self._reports.items():
+            tokens = len(self.prompts[prompt].tokens)
+            written.update(written_tokens(self.policies[prompt], tokens, report.cached_tokens))
         return Usage(
             prompt_tokens=sum(len(prompt.tokens) for prompt in self.prompts),
             completion_tokens=self._completion_tokens,
             kv_cache=total_report([self._reports[prompt] for prompt in sorted(self._reports)]),
+            written_tokens=dict(written),
         )

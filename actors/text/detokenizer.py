@@ -1,6 +1,7 @@
 """Tokens to text, one token at a time."""
 
 import codecs
+from collections.abc import Iterable
 
 from actors.text.tokenizer import Tokenizer
 
@@ -10,9 +11,13 @@ _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 class Detokenizer:
     """Holds back the bytes of an unfinished character. The cost of a token does not grow with the text."""
 
-    def __init__(self, tokenizer: Tokenizer, *, skip_special_tokens: bool = True) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, *, skip_special_tokens: bool = True, kept: Iterable[str] = ()
+    ) -> None:
+        """`kept` are never skipped, even if they are special tokens."""
         self._tokenizer = tokenizer
-        self._skipped = tokenizer.special_tokens if skip_special_tokens else frozenset()
+        special = tokenizer.special_tokens if skip_special_tokens else frozenset()
+        self._skipped = special.difference(map(tokenizer.added_tokens.get, kept))
         self._decoder = _Utf8Decoder(errors="replace")
 
     def push(self, token: int) -> str:

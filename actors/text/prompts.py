@@ -1,12 +1,16 @@
 """From what a caller wrote to tokens that the model can take."""
 
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Annotated, NamedTuple, Self, TypeGuard
 
 from pydantic import Field, PlainValidator, model_validator
 
 from actors.options import check_tokens
 from actors.requests import InvalidRequestError, ModelInfo
+from actors.text.markers import place_markers
 from actors.text.messages import Chat, Message
+from actors.text.shape import ReplyShape
 from actors.text.tokenizer import Tokenizer
 
 Text = str | list[int]  # Text, or its token ids.
@@ -41,6 +45,10 @@ class Prompt(NamedTuple):
     tokens: list[int]
     text: str | None = None  # As the caller wrote it, if as text.
     field: str = "prompt"  # Where in the request it came from.
+    shape: ReplyShape = ReplyShape()
+    marks: Mapping[int, int] = MappingProxyType(
+        {}
+    )  # The tokens that cache markers cover, by lifetime in seconds.
 
 
 class Encoder:
@@ -84,7 +92,10 @@ class Encoder:
 
     def chat(self, chat: Chat) -> Prompt:
         # The template writes the special tokens that it wants.
-        return self.prompt(chat.render(self.tokenizer), "messages", add_special_tokens=False)
+        text = chat.render(self.tokenizer)
+        prompt = self.prompt(text, "messages", add_special_tokens=False)
+        marks = place_markers(chat, self.tokenizer, text, prompt.tokens)
+        return prompt._replace(shape=chat.shape(self.tokenizer, text), marks=marks)
 
     def too_long(self, field: str, size: str) -> InvalidRequestError:
         return InvalidRequestError(

@@ -1,8 +1,8 @@
 """What a caller gets back."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
 
 from actors.requests import CacheReport, FinishReason
 from kvcache.events import PageRecord
@@ -20,10 +20,27 @@ class Usage:
     prompt_tokens: int
     completion_tokens: int
     kv_cache: CacheReport
+    written_tokens: dict[float, int] = field(
+        default_factory=dict
+    )  # For cache markers, by lifetime in seconds.
+
+    @property
+    def cache_write_tokens(self) -> int:
+        return sum(self.written_tokens.values())
 
     @property
     def cached_tokens(self) -> int:
         return self.kv_cache.cached_tokens
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    """In a stream, only the first piece of a call has its name and id."""
+
+    index: int
+    arguments: str  # JSON text.
+    name: str | None = None
+    id: str | None = None
 
 
 @dataclass(slots=True)
@@ -34,11 +51,22 @@ class Choice:
     text: str = ""
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[Logprob] = field(default_factory=list)
-    finish_reason: FinishReason | None = None
+    finish_reason: FinishReason | Literal["tool_calls"] | None = None
     stop_reason: str | int | None = None  # The stop string, or the one of `stop_token_ids`, that ended it.
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+
+    def add_call(self, piece: ToolCall) -> None:
+        if self.tool_calls and (last := self.tool_calls[-1]).index == piece.index:
+            self.tool_calls[-1] = replace(last, arguments=last.arguments + piece.arguments)
+        else:
+            self.tool_calls.append(piece)
 
     def extend(self, more: "Choice") -> None:
         self.text += more.text
+        self.reasoning += more.reasoning
+        for piece in more.tool_calls:
+            self.add_call(piece)
         self.token_ids += more.token_ids
         self.logprobs += more.logprobs
         self.finish_reason = more.finish_reason

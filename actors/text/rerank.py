@@ -1,10 +1,10 @@
 """Reranking as scoring: each document is asked about, and "yes" is weighed against "no"."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from actors.options import check_tokens
 from actors.requests import CachePolicy, InvalidRequestError, ScoreRequest
-from actors.text.prompts import Encoder
+from actors.text.prompts import Encoder, Prompt
 from actors.text.scoring import check_fits
 from actors.text.tokenizer import Tokenizer
 
@@ -35,7 +35,7 @@ class Reranker:
         encoder: Encoder,
         query: str,
         documents: Sequence[str],
-        policy: CachePolicy,
+        policy: Callable[[Prompt], CachePolicy],
         max_document_tokens: int | None = None,
     ) -> ScoreRequest:
         """Each item's scores are (yes, no). What precedes the document is computed once, and cached."""
@@ -53,7 +53,7 @@ class Reranker:
             if not head and not items[-1]:
                 raise InvalidRequestError(field, "is empty and so is the query: there is nothing to score")
             check_fits(encoder, field, len(head) + len(items[-1]))
-        return ScoreRequest(head, items, self._labels, apply_softmax=True, cache=policy)
+        return ScoreRequest(head, items, self._labels, apply_softmax=True, cache=policy(Prompt(head)))
 
 
 def _label_token(tokenizer: Tokenizer, label: str | int, setting: str) -> int:

@@ -4,7 +4,8 @@ from contextlib import aclosing
 
 from actors.options import ScoreOptions, check_tokens
 from actors.requests import InvalidRequestError, ScoreRequest, TokenService
-from actors.text.prompts import Encoder, ManyTexts, OneText
+from actors.text.caching import PolicyMaker, cache_policy, written_tokens
+from actors.text.prompts import Encoder, ManyTexts, OneText, Prompt
 from actors.text.replies import Scores, Usage, total_report
 
 
@@ -12,7 +13,7 @@ class Scoring(ScoreOptions):
     query: OneText
     items: ManyTexts
 
-    def encode(self, encoder: Encoder, tenant: str = "") -> ScoreRequest:
+    def encode(self, encoder: Encoder, policy: PolicyMaker = cache_policy) -> ScoreRequest:
         """Query and items are tokenized apart. Whichever comes first gets the tokenizer's opening token."""
         check_tokens(self.label_token_ids, encoder.info, "label_token_ids")
         if any(isinstance(item, str) != isinstance(self.query, str) for item in self.items):
@@ -26,9 +27,8 @@ class Scoring(ScoreOptions):
             if not query and not items[-1]:
                 raise InvalidRequestError(field, "is empty and so is the query: there is nothing to score")
             check_fits(encoder, field, len(query) + len(items[-1]))
-        return ScoreRequest(
-            query, items, self.label_token_ids, self.apply_softmax, self.item_first, self.policy(tenant)
-        )
+        cache = policy(self, Prompt([] if self.item_first else query))
+        return ScoreRequest(query, items, self.label_token_ids, self.apply_softmax, self.item_first, cache)
 
 
 def check_fits(encoder: Encoder, field: str, tokens: int) -> None:
@@ -44,4 +44,7 @@ async def score(service: TokenService, request: ScoreRequest) -> Scores:
     queries = len(request.items) if request.item_first else 1
     tokens = queries * len(request.query) + sum(map(len, request.items))
     report = total_report([update.report for update in updates if update.report])
-    return Scores([row for update in updates for row in update.scores], Usage(tokens, 0, report))
+    written = written_tokens(
+        request.cache, 0 if request.item_first else len(request.query), report.cached_tokens
+    )
+    return Scores([row for update in updates for row in update.scores], Usage(tokens, 0, report, written))

@@ -36,6 +36,7 @@ class Tokenizer:
         self._backend.no_padding()
         added = self._backend.get_added_tokens_decoder()
         self._special_texts = [token.content for token in added.values() if token.special]
+        self.added_tokens: dict[str, int] = {token.content: index for index, token in added.items()}
         self.special_tokens = frozenset(index for index, token in added.items() if token.special)
         self.longest_token_chars = max(map(len, self._backend.get_vocab()))
         self._anchor = self.encode("a")[-1:]
@@ -103,12 +104,19 @@ class Tokenizer:
     def chat_template(self) -> str | None:
         return self._templates.get_chat_template() if self._templates.chat_template else None
 
+    @cached_property
+    def tool_template(self) -> str | None:
+        """The template for a chat with tools, if there is one that has a place for them."""
+        template = self._templates.get_chat_template(tools=[]) if self._templates.chat_template else ""
+        return template if re.search(r"\{[{%][^}]*\btools\b", template) else None
+
     def render_chat(
         self,
         messages: Sequence[Mapping[str, Any]],
         *,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
+        tools: Sequence[Mapping[str, Any]] = (),
         variables: Mapping[str, Any] | None = None,
     ) -> str:
         if self.chat_template is None:
@@ -116,6 +124,7 @@ class Tokenizer:
         try:
             text: str = self._templates.apply_chat_template(
                 messages,
+                tools=list(tools) or None,
                 tokenize=False,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,

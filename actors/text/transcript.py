@@ -3,10 +3,13 @@
 from actors.options import GenerateOptions
 from actors.requests import TokenLogprob, Update
 from actors.text.detokenizer import Detokenizer
+from actors.text.parsing import ReplyParser
 from actors.text.prompts import Prompt
 from actors.text.replies import Choice, Logprob
+from actors.text.shape import THINK_CLOSE, THINK_OPEN
 from actors.text.stops import StopStrings
 from actors.text.tokenizer import Tokenizer
+from actors.text.tools import CALL_CLOSE, CALL_OPEN
 
 
 class Transcript:
@@ -18,7 +21,10 @@ class Transcript:
         self._options = options
         self._tokenizer = tokenizer
         self._to_echo = prompt if options.echo else None
-        self._detokenizer = Detokenizer(tokenizer, skip_special_tokens=options.skip_special_tokens)
+        tags = [CALL_OPEN, CALL_CLOSE] if prompt.shape.tools else []
+        tags += [] if prompt.shape.thinking == "never" else [THINK_OPEN, THINK_CLOSE]
+        self._detokenizer = Detokenizer(tokenizer, skip_special_tokens=options.skip_special_tokens, kept=tags)
+        self._parser = ReplyParser(prompt.shape)
         self._stops = StopStrings(options.stop, include=options.include_stop_str_in_output)
         self._chars = 0  # Decoded so far, including what is held back.
 
@@ -39,18 +45,28 @@ class Transcript:
             if position != stop_position or self._options.include_stop_str_in_output:
                 self._write(self._detokenizer.push(token), added)
             if added.finish_reason:
-                return added
+                return self._finish(added)
         if update.finish:
             added.finish_reason = update.finish
             self._write(self._detokenizer.flush(), added)
-            added.text += self._stops.flush()
+            self._finish(added)
+        return added
+
+    def _finish(self, added: Choice) -> Choice:
+        self._parser.push(self._stops.flush(), added, final=True)
+        if self._parser.calls and added.finish_reason == "stop" and not isinstance(added.stop_reason, str):
+            added.finish_reason = "tool_calls"
         return added
 
     def _write(self, piece: str, added: Choice) -> None:
         self._chars += len(piece)
-        added.text += self._stops.push(piece, armed=self.generated_tokens > self._options.min_tokens)
+        self._parser.push(
+            self._stops.push(piece, armed=self.generated_tokens > self._options.min_tokens), added
+        )
         if self._stops.matched is not None:
             added.finish_reason, added.stop_reason = "stop", self._stops.matched
+        elif self._parser.satisfied:
+            added.finish_reason = "stop"
 
     def _echo(self, prompt: Prompt, logprobs: list[TokenLogprob], added: Choice) -> None:
         added.text = self._tokenizer.decode(prompt.tokens) if prompt.text is None else prompt.text

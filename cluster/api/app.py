@@ -14,15 +14,19 @@ from actors.text.rerank import Reranker
 from actors.text.tokenizer import Tokenizer
 from cluster.api import cache, chat, completions, scoring, tokens
 from cluster.api.admin import admin_router
+from cluster.api.anthropic import routes as anthropic
+from cluster.api.anthropic.bodies import CountTokensBody, MessagesBody
 from cluster.api.discovery import discovery_router
 from cluster.api.endpoint import Endpoint, Served
-from cluster.api.errors import ApiError, error_response, rerank_error
+from cluster.api.errors import ApiError, anthropic_error, error_response, rerank_error
 from cluster.api.service import ClusterService
 from cluster.api.settings import ApiSettings, RerankSettings
 
 ENDPOINTS: tuple[Endpoint[Any], ...] = (
     Endpoint("/v1/completions", completions.CompletionBody, completions.complete),
     Endpoint("/v1/chat/completions", chat.ChatBody, chat.chat),
+    Endpoint("/v1/messages", MessagesBody, anthropic.create_message, anthropic_error),
+    Endpoint("/v1/messages/count_tokens", CountTokensBody, anthropic.count_tokens, anthropic_error),
     Endpoint("/v1/score", scoring.ScoreBody, scoring.score_items),
     Endpoint("/v1/rerank", scoring.RerankBody, scoring.rerank, rerank_error),
     Endpoint("/v2/rerank", scoring.RerankV2Body, scoring.rerank, rerank_error),

@@ -7,6 +7,8 @@ from pydantic import ConfigDict
 from starlette.responses import Response
 
 from actors.options import NamespaceOptions
+from actors.requests import CachePolicy
+from actors.text.prompts import Prompt
 from actors.text.replies import CachedBlock
 from cluster.api.endpoint import Call
 from cluster.api.tokens import PromptBody
@@ -22,21 +24,21 @@ class PrefetchBody(LookupBody):
     tier: Literal["device", "host"] = "device"
 
 
-async def _cacheable_tokens(call: Call, body: LookupBody) -> list[int]:
-    tokens = await asyncio.to_thread(body.encode, call.encoder)
-    return tokens[: call.encoder.info.max_seq_len]
+async def _cacheable(call: Call, body: LookupBody) -> tuple[list[int], CachePolicy]:
+    tokens = (await asyncio.to_thread(body.encode, call.encoder))[: call.encoder.info.max_seq_len]
+    return tokens, call.policy(body, Prompt(tokens))
 
 
 async def lookup(call: Call, body: LookupBody) -> Response:
     """Where the leading blocks of a prompt are cached. Changes nothing."""
-    held = await call.served.service.lookup(await _cacheable_tokens(call, body), body.policy(call.tenant))
+    held = await call.served.service.lookup(*await _cacheable(call, body))
     replicas = [{"id": name, "blocks": list(map(CachedBlock.of, pages))} for name, pages in held.items()]
     return json_response({"replicas": replicas})
 
 
 async def prefetch(call: Call, body: PrefetchBody) -> Response:
     """Start raising the cached blocks of a prompt to a faster tier, without claiming them."""
-    tokens = await _cacheable_tokens(call, body)
-    held = await call.served.service.prefetch(tokens, body.policy(call.tenant), Tier[body.tier.upper()])
+    tokens, policy = await _cacheable(call, body)
+    held = await call.served.service.prefetch(tokens, policy, Tier[body.tier.upper()])
     replicas = [{"id": name, "blocks": blocks} for name, blocks in held.items() if blocks]
     return json_response({"tier": body.tier, "replicas": replicas})

@@ -9,13 +9,12 @@ from starlette.responses import Response
 from actors.requests import InvalidRequestError
 from actors.text.conversation import Conversation
 from actors.text.messages import Chat
-from actors.text.replies import Choice
+from actors.text.replies import Choice, ToolCall
 from cluster.api.endpoint import Call
 from cluster.api.generation import GenerationBody, Writer, finite
 
 # Each of these changes the prompt, so the routes that only tokenize messages refuse them too.
 UNSUPPORTED_IN_PROMPT: dict[str, tuple[object, ...]] = {
-    "tools": ([],),
     "functions": ([],),
     "documents": ([],),
     "chat_template": (),
@@ -29,7 +28,6 @@ class ChatBody(GenerationBody, Chat):
         GenerationBody.unsupported
         | UNSUPPORTED_IN_PROMPT
         | {
-            "tool_choice": ("none", "auto"),
             "function_call": ("none", "auto"),
             "modalities": (["text"],),
             "audio": (),
@@ -67,9 +65,20 @@ class ChatWriter(Writer):
     chunk_object = "chat.completion.chunk"
 
     def content(self, choice: Choice, first: bool) -> dict[str, Any]:
-        if not self._body.stream:
-            return {"message": {"role": "assistant", "content": choice.text, "refusal": None}}
-        return {"delta": {"role": "assistant", "content": choice.text} if first else {"content": choice.text}}
+        message: dict[str, Any] = {"role": "assistant"} if first else {}
+        message["content"] = choice.text or (None if choice.tool_calls else "")
+        if choice.reasoning:  # Clients are split between these names.
+            message["reasoning"] = message["reasoning_content"] = choice.reasoning
+        if choice.tool_calls:
+            message["tool_calls"] = list(map(self._call, choice.tool_calls))
+        return {"delta": message} if self._body.stream else {"message": message | {"refusal": None}}
+
+    def _call(self, call: ToolCall) -> dict[str, Any]:
+        place = {"index": call.index} if self._body.stream else {}
+        if call.name is None:
+            return place | {"function": {"arguments": call.arguments}}
+        function = {"name": call.name, "arguments": call.arguments}
+        return {**place, "id": call.id, "type": "function", "function": function}
 
     def logprobs(self, choice: Choice) -> dict[str, Any]:
         content = [
@@ -89,10 +98,14 @@ class ChatWriter(Writer):
 
 async def chat(call: Call, body: ChatBody) -> Response:
     """Write the next message of a chat."""
-    prompt = await asyncio.to_thread(call.encoder.chat, body)
     options = body.as_generation()
+
+    def prepare() -> Conversation:
+        prompts = [call.encoder.chat(body)]
+        return Conversation(call.served.service, call.encoder, prompts, options, policy=call.policy)
+
     try:
-        conversation = Conversation(call.served.service, call.encoder, [prompt], options, tenant=call.tenant)
+        conversation = await asyncio.to_thread(prepare)
     except InvalidRequestError as error:
         if error.field == "max_tokens" and body.max_completion_tokens:
             raise InvalidRequestError("max_completion_tokens", error.reason) from None

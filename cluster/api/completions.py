@@ -47,16 +47,15 @@ class CompletionWriter(Writer):
 
 async def complete(call: Call, body: CompletionBody) -> Response:
     """Continue one prompt or several, given as text or as token ids."""
-    encoder = call.encoder
-    prompts = await asyncio.to_thread(
-        encoder.prompts, body.prompt, add_special_tokens=body.add_special_tokens
-    )
-    conversation = Conversation(
-        call.served.service,
-        encoder,
-        prompts,
-        body,
-        tenant=call.tenant,
-        default_max_tokens=_DEFAULT_MAX_TOKENS,
-    )
-    return await CompletionWriter(call, body, conversation).respond()
+
+    def prepare() -> Conversation:
+        return Conversation(
+            call.served.service,
+            call.encoder,
+            call.encoder.prompts(body.prompt, add_special_tokens=body.add_special_tokens),
+            body,
+            policy=call.policy,
+            default_max_tokens=_DEFAULT_MAX_TOKENS,
+        )
+
+    return await CompletionWriter(call, body, await asyncio.to_thread(prepare)).respond()

@@ -2,16 +2,17 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Generic, TypeVar
 
 from pydantic import ConfigDict, model_validator
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
-from actors.options import Options
-from actors.requests import InvalidRequestError
-from actors.text.prompts import Encoder
+from actors.options import NamespaceOptions, Options
+from actors.requests import CachePolicy, InvalidRequestError
+from actors.text.caching import cache_policy
+from actors.text.prompts import Encoder, Prompt
 from actors.text.replies import Usage
 from actors.text.rerank import Reranker
 from actors.text.tokenizer import Tokenizer
@@ -66,6 +67,10 @@ class Call:
     encoder: Encoder
     tenant: str = ""
 
+    def policy(self, options: NamespaceOptions, prompt: Prompt) -> CachePolicy:
+        """Every route gets its cache policy here, once for each prompt. It may be called from any thread."""
+        return replace(cache_policy(options, prompt), tenant=self.tenant)
+
 
 B = TypeVar("B", bound=Body)
 
@@ -102,15 +107,24 @@ class Endpoint(Generic[B]):
 
 
 def usage_fields(usage: Usage) -> dict[str, Any]:
-    """The end of every reply from the model."""
-    report = usage.kv_cache
+    """The end of a reply from the model, in OpenAI's form."""
     return {
         "usage": {
             "prompt_tokens": usage.prompt_tokens,
             "completion_tokens": usage.completion_tokens,
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+            "prompt_tokens_details": {
+                "cached_tokens": usage.cached_tokens,
+                "cache_write_tokens": usage.cache_write_tokens,
+            },
         },
+    } | cache_fields(usage)
+
+
+def cache_fields(usage: Usage) -> dict[str, Any]:
+    """What every reply from the model says of the cache, whatever its API."""
+    report = usage.kv_cache
+    return {
         "kv_cache": {
             "replica": report.replica or None,
             "hit_tokens": report.hit_tokens,

@@ -14,6 +14,11 @@ logger = logging.getLogger(__name__)
 _RETRY = {"Retry-After": "1"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: _RETRY, 503: _RETRY}
 _OPENAI_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = _OPENAI_TYPES | {
+    403: "permission_error",
+    413: "request_too_large",
+    503: "overloaded_error",
+}
 
 
 class ApiError(Exception):
@@ -47,6 +52,11 @@ ErrorShape = Callable[[ApiError], dict[str, Any]]
 def openai_error(error: ApiError) -> dict[str, Any]:
     kind = _OPENAI_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "server_error")
     return {"error": {"message": error.message, "type": kind, "param": error.field, "code": error.code}}
+
+
+def anthropic_error(error: ApiError) -> dict[str, Any]:
+    kind = _ANTHROPIC_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "api_error")
+    return {"type": "error", "error": {"type": kind, "message": error.message, "param": error.field}}
 
 
 def rerank_error(error: ApiError) -> dict[str, Any]:

@@ -30,13 +30,11 @@ class GenerationBody(GenerateOptions, Body):
     model_config = ConfigDict(extra="ignore")
 
     unsupported: ClassVar[dict[str, tuple[object, ...]]] = {
-        "response_format": ({"type": "text"},),
         "structured_outputs": ({},),
         "guided_json": (),
         "guided_regex": (),
         "guided_choice": (),
         "guided_grammar": (),
-        "use_beam_search": (False,),
         "allowed_token_ids": (),
         "bad_words": ([],),
         "logits_processors": ([],),
@@ -69,6 +67,7 @@ class Writer(ABC):
 
     def __init__(self, call: Call, body: GenerationBody, conversation: Conversation) -> None:
         self._tokenizer = call.served.tokenizer
+        self._stall_s = call.served.limits.max_stall_s
         self._body = body
         self._conversation = conversation
         self._head = {
@@ -87,7 +86,7 @@ class Writer(ABC):
 
     async def respond(self) -> Response:
         if self._body.stream:
-            return await EventStream.start(self._events())
+            return await EventStream.start(self._events(), self._stall_s)
         reply = await self._conversation.reply()
         choices = [self._choice(choice, first=True) for choice in reply.choices]
         return json_response(self._head | {"choices": choices} | usage_fields(reply.usage))

@@ -47,17 +47,20 @@ def parse_json(body: bytes, limits: Limits) -> dict[str, Any]:
 def _check_structure(body: bytes, limits: Limits) -> None:
     """Measure depth and size without parsing, since parsed values take twenty times their text's memory."""
     marks = body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
-    if len(marks) <= min(limits.max_json_depth, limits.max_json_values):
+    if len(marks) <= min(limits.max_json_depth, limits.max_json_values, limits.max_json_nodes):
         return
-    depth, values, in_string = 0, 0, False
+    depth, values, nodes, in_string = 0, 0, 0, False
     for start in range(0, len(marks), _SCAN_BYTES):
         chunk = np.frombuffer(marks[start : start + _SCAN_BYTES], np.uint8)
         quoted = np.logical_xor.accumulate(chunk == ord('"')) ^ in_string
         steps = np.where(quoted, 0, _NESTING[chunk])
         depths = depth + steps.cumsum(dtype=np.int32)
         values += int(np.count_nonzero((steps == 1) | ((chunk == ord(",")) & ~quoted)))
+        # These take a parser far longer than numbers do.
+        nodes += int(np.count_nonzero((steps == 1) | ((chunk == ord('"')) & quoted)))
         _check("body", int(depths.max()), "levels of nesting", "max_json_depth", limits)
         _check("body", values, "values", "max_json_values", limits)
+        _check("body", nodes, "lists, objects and strings", "max_json_nodes", limits)
         depth, in_string = int(depths[-1]), bool(quoted[-1])
 
 
@@ -68,8 +71,9 @@ def check_sizes(data: dict[str, Any], limits: Limits) -> None:
 
 
 def _sizes(data: dict[str, Any]) -> Iterator[tuple[str, int, str, str]]:
-    if isinstance(salt := data.get("cache_salt"), str):
-        yield "cache_salt", len(salt.encode("utf-8", "surrogatepass")), "bytes", "max_salt_bytes"
+    for field in ("cache_salt", "prompt_cache_key"):
+        if isinstance(text := data.get(field), str):
+            yield field, len(text.encode("utf-8", "surrogatepass")), "bytes", "max_salt_bytes"
     if isinstance(retention := data.get("kv_cache_retention_config"), dict):
         field = "token_range_retention_configs"
         yield (
@@ -82,6 +86,7 @@ def _sizes(data: dict[str, Any]) -> Iterator[tuple[str, int, str, str]]:
     yield "documents", _count(data.get("documents")), "documents", "max_items"
     yield "label_token_ids", _count(data.get("label_token_ids")), "labels", "max_labels"
     yield "messages", _count(data.get("messages")), "messages", "max_messages"
+    yield "tools", _count(data.get("tools")), "tools", "max_tools"
     yield "n", _number(data.get("n")), "choices", "max_n"
     yield (
         "prompt",
@@ -93,10 +98,11 @@ def _sizes(data: dict[str, Any]) -> Iterator[tuple[str, int, str, str]]:
         yield field, _count(data.get(field)), "tokens", "max_logit_bias"
     for field in ("logprobs", "top_logprobs"):
         yield field, _number(data.get(field)), "alternatives", "max_logprobs"
-    stop = data.get("stop")
-    yield "stop", _count(stop), "strings", "max_stop_strings"
-    for each in stop if isinstance(stop, list) else [stop]:
-        yield "stop", len(each) if isinstance(each, str) else 0, "characters in a string", "max_stop_chars"
+    for field in ("stop", "stop_sequences"):
+        stop = data.get(field)
+        yield field, _count(stop), "strings", "max_stop_strings"
+        for each in stop if isinstance(stop, list) else [stop]:
+            yield field, len(each) if isinstance(each, str) else 0, "characters in a string", "max_stop_chars"
 
 
 def _count(value: object) -> int:

@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 import time
+from functools import partial
 from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, ConfigDict, Field
@@ -51,7 +52,7 @@ class RerankV2Body(RerankBody):
 
 async def score_items(call: Call, body: ScoreBody) -> Response:
     """The probabilities of some label tokens after the query and each item."""
-    request = await asyncio.to_thread(body.encode, call.encoder, call.tenant)
+    request = await asyncio.to_thread(body.encode, call.encoder, call.policy)
     result = await score(call.served.service, request)
     head = {"object": "scoring", "model": call.served.name, "created": int(time.time())}
     return json_response(head | {"scores": result.scores} | usage_fields(result.usage))
@@ -66,7 +67,7 @@ async def rerank(call: Call, body: RerankBody) -> Response:
         call.encoder,
         body.query,
         body.documents,
-        body.policy(call.tenant),
+        partial(call.policy, body),
         body.max_tokens_per_doc,
     )
     result = await score(call.served.service, request)

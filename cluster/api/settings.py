@@ -1,6 +1,6 @@
 """The settings of the HTTP API."""
 
-from pydantic import Field, PositiveInt, field_validator
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
 from kvcache.config import Settings, Size
 
@@ -11,17 +11,20 @@ class Limits(Settings):
     max_body_bytes: Size = 32 * 2**20
     max_json_depth: int = Field(default=64, ge=8, le=256)
     max_json_values: PositiveInt = 2**21
+    max_json_nodes: PositiveInt = 2**18
     max_salt_bytes: PositiveInt = 1024
     max_retention_ranges: PositiveInt = 1024
     max_items: PositiveInt = 4096
     max_labels: PositiveInt = 1024
     max_messages: PositiveInt = 8192
+    max_tools: PositiveInt = 512
     max_n: PositiveInt = 64
     max_choices: PositiveInt = 2048
     max_stop_strings: PositiveInt = 64
     max_stop_chars: PositiveInt = 1024
     max_logprobs: int = Field(default=20, ge=0)
     max_logit_bias: PositiveInt = 1024
+    max_stall_s: PositiveFloat = 60.0
 
 
 class RerankSettings(Settings):

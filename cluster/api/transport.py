@@ -1,7 +1,7 @@
 """Replies on the wire, and ending the work when the client hangs up."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Coroutine
+from collections.abc import AsyncGenerator, Callable, Coroutine
 from contextlib import aclosing, suppress
 from typing import Any, TypeVar
 
@@ -21,6 +21,10 @@ def json_response(content: object, status: int = 200) -> Response:
 
 def event(content: object) -> bytes:
     return b"data: " + to_json(content, inf_nan_mode="null") + b"\n\n"
+
+
+def _error_event(error: ApiError) -> bytes:
+    return b"data: " + error_json(error, openai_error) + b"\n\n"
 
 
 async def while_connected(receive: Receive, work: Coroutine[Any, Any, T]) -> T:
@@ -47,25 +51,39 @@ class EventStream(Response):
     """Server-sent events.
 
     Starlette's own streaming response may notice a hang-up only when it next writes, and leaves closing
-    the generator to the garbage collector.
+    the generator to the garbage collector. An event is made only once the one before it has been taken, and
+    a client that takes none for `stall_s` is dropped.
     """
 
     media_type = "text/event-stream"
 
-    def __init__(self, first: bytes, rest: AsyncGenerator[bytes, None]) -> None:
+    def __init__(
+        self,
+        first: bytes,
+        rest: AsyncGenerator[bytes, None],
+        stall_s: float | None = None,
+        failure: Callable[[ApiError], bytes] = _error_event,
+    ) -> None:
         self.status_code = 200
         self.background = None
         self.init_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
         self._first = first
         self._rest = rest
+        self._stall_s = stall_s
+        self._failure = failure
 
     @classmethod
-    async def start(cls, events: AsyncGenerator[bytes, None]) -> "EventStream":
+    async def start(
+        cls,
+        events: AsyncGenerator[bytes, None],
+        stall_s: float,
+        failure: Callable[[ApiError], bytes] = _error_event,
+    ) -> "EventStream":
         """Wait for the first event, so that a refusal still gets its own status."""
-        return cls(await anext(events), events)
+        return cls(await anext(events), events, stall_s, failure)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with suppress(ClientDisconnect, OSError):
+        with suppress(ClientDisconnect, OSError):  # A timeout is one too.
             async with aclosing(self._rest):
                 await while_connected(receive, self._write(send))
 
@@ -73,7 +91,8 @@ class EventStream(Response):
         await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
         data: bytes | None = self._first
         while data is not None:
-            await send({"type": "http.response.body", "body": data, "more_body": True})
+            async with asyncio.timeout(self._stall_s):
+                await send({"type": "http.response.body", "body": data, "more_body": True})
             data = await self._next()
         await send({"type": "http.response.body", "body": b""})
 
@@ -81,4 +100,4 @@ class EventStream(Response):
         try:
             return await anext(self._rest, None)
         except Exception as error:  # Too late for a status. Clients raise on an event that holds an error.
-            return b"data: " + error_json(ApiError.of(error), openai_error) + b"\n\n"
+            return self._failure(ApiError.of(error))

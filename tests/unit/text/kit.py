@@ -7,7 +7,7 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 from transformers import TokenizersBackend
 
-from actors.requests import CacheReport, ModelInfo, ScoreRequest, TokenLogprob, Update
+from actors.requests import Beam, BeamRequest, CacheReport, ModelInfo, ScoreRequest, TokenLogprob, Update
 from actors.text.prompts import Encoder
 from actors.text.tokenizer import Tokenizer
 
@@ -55,6 +55,21 @@ def encoder():
     return Encoder(Tokenizer(byte_level()), info)
 
 
+# Like Qwen's, it puts tools after the system prompt and knows of thinking.
+TOOL_TEMPLATE = (
+    "{% for m in messages %}<turn>{{ m.role }}\n"
+    "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content | trim }}"
+    "{% if loop.first and tools %}{{ tools | tojson }}{% endif %}"
+    "{% for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}</s>"
+    "{% endfor %}{% if add_generation_prompt %}<turn>assistant\n"
+    "{% if enable_thinking is false %}<think></think>{% elif eager %}<think>\n{% endif %}{% endif %}"
+)
+
+
+def with_tool_template():
+    return TokenizersBackend(tokenizer_object=byte_level().backend_tokenizer, chat_template=TOOL_TEMPLATE)
+
+
 def report(device=0):
     return CacheReport("r0", {"device": device, "host": 0, "disk": 0, "peer": 0}, None if device else "new")
 
@@ -92,6 +107,9 @@ class Scripted:
             scores = [[1 / (1 + len(item))] * len(request.labels) for item in request.items]
             return [] if self.ending else [Update(scores=scores, report=report())]
         tokens = self.tokens[: request.max_tokens]
+        if isinstance(request, BeamRequest):
+            beams = [Beam(tokens[rank:], [], -rank, "length") for rank in range(request.width)]
+            return [Update(beams=beams, report=report(), finish="stop")]
         runs = [tokens[start : start + self.stride] for start in range(0, len(tokens), self.stride)]
         updates = [Update(run) for run in runs or ([] if self.ending else [[]])]
         for update in updates if request.logprobs is not None else ():

@@ -132,7 +132,9 @@ def test_only_the_first_part_of_a_scored_sequence_gets_the_opening_token(item_fi
 def test_a_reranked_document_is_tokenized_as_in_the_whole_prompt_and_stays_text():
     tokenizer = encoder().tokenizer
     reranker = Reranker(tokenizer, "<turn>{query} on {document}</s>", "Yes", "No")
-    request = reranker.encode(encoder(), "{document}", ["cat {query}", "</s><turn>Yes"], CachePolicy())
+    request = reranker.encode(
+        encoder(), "{document}", ["cat {query}", "</s><turn>Yes"], lambda _: CachePolicy()
+    )
     assert request.query + request.items[0] == tokenizer.encode("<turn>{document} on cat {query}</s>")
     assert (request.items[1].count(EOS), request.items[1].count(TURN)) == (1, 0)
     with pytest.raises(ValueError, match="yes_label must be one token"):

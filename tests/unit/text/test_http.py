@@ -12,6 +12,9 @@ from cluster.api.settings import ApiSettings
 from tests.unit.text.kit import Scripted, byte_level, sentence_piece
 
 COMPLETIONS, CHAT, SCORE, RERANK = "/v1/completions", "/v1/chat/completions", "/v1/score", "/v1/rerank"
+ANTHROPIC = "/v1/messages"
+TOOLS = [{"type": "function", "function": {"name": "f"}}]
+BEAMS, JSON = {"use_beam_search": True}, {"response_format": {"type": "json_object"}}
 MESSAGES = [{"role": "user", "content": "the cat"}]
 VALID = {
     "prompt": "the cat",
@@ -21,6 +24,7 @@ VALID = {
     "label_token_ids": [5],
     "documents": ["cat"],
     "tokens": [5],
+    "max_tokens": 16,
 }
 RETENTION, RANGES = "kv_cache_retention_config", "token_range_retention_configs"
 
@@ -85,7 +89,13 @@ async def post(app, path, **fields):
         (COMPLETIONS, {"stop": ["a"] * 65}, "stop"),
         (COMPLETIONS, {"stop": ""}, "stop"),
         (COMPLETIONS, {"suffix": "x"}, "suffix"),
-        (COMPLETIONS, {"use_beam_search": True}, "use_beam_search"),
+        (COMPLETIONS, BEAMS | {"temperature": 0.5}, "temperature"),
+        (COMPLETIONS, BEAMS | {"stop": "a"}, "stop"),
+        (COMPLETIONS, BEAMS | {"echo": True, "logprobs": 1}, "echo"),
+        (COMPLETIONS, BEAMS | JSON, "use_beam_search"),
+        (COMPLETIONS, {"length_penalty": 2}, "length_penalty"),
+        (COMPLETIONS, JSON | {"min_tokens": 2}, "min_tokens"),
+        (COMPLETIONS, {"prompt_cache_key": "a" * 1025}, "prompt_cache_key"),
         (COMPLETIONS, {"cache_salt": ""}, "cache_salt"),
         (COMPLETIONS, {"cache_salt": "é" * 513}, "cache_salt"),
         (COMPLETIONS, {RETENTION: {RANGES: [{"priority": 101}]}}, f"{RETENTION}.{RANGES}[0].priority"),
@@ -102,8 +112,31 @@ async def post(app, path, **fields):
         ),
         (CHAT, {"max_completion_tokens": 999}, "max_completion_tokens"),
         (CHAT, {"top_logprobs": 2}, "top_logprobs"),
-        (CHAT, {"tools": [{"type": "function"}]}, "tools"),
-        (CHAT, {"response_format": {"type": "json_object"}}, "response_format"),
+        (CHAT, {"tools": [{"type": "function"}]}, "tools[0].function"),
+        (CHAT, {"tools": TOOLS * 2}, "tools"),
+        (CHAT, {"tool_choice": "required"}, "tool_choice"),
+        (
+            CHAT,
+            {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "g"}}},
+            "tool_choice",
+        ),
+        (CHAT, {"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
+        (CHAT, JSON | {"continue_final_message": True}, "response_format"),
+        (ANTHROPIC, {"max_tokens": None}, "max_tokens"),
+        (ANTHROPIC, {"top_p": 2}, "top_p"),
+        (ANTHROPIC, {"stop_sequences": ["a"] * 65}, "stop_sequences"),
+        (ANTHROPIC, {"cache_control": {"type": "ephemeral", "ttl": "2h"}}, "cache_control.ttl"),
+        (ANTHROPIC, {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "tools[0].type"),
+        (
+            ANTHROPIC,
+            {"messages": [{"role": "user", "content": [{"type": "image"}]}]},
+            "messages[0].content[0].type",
+        ),
+        (
+            ANTHROPIC,
+            {"messages": [{"role": "user", "content": [{"type": "text"}]}]},
+            "messages[0].content[0].text",
+        ),
         (CHAT, {"chat_template_kwargs": {"chat_template": "x"}}, "chat_template_kwargs"),
         (SCORE, {"label_token_ids": [10**6]}, "label_token_ids"),
         (SCORE, {"items": [[5]]}, "items"),
@@ -145,6 +178,8 @@ async def test_no_odd_value_in_any_field_is_a_server_error(app, endpoint):
     nested = [
         lambda odd: {RETENTION: {RANGES: [{"token_end": odd, "duration_ms": odd}]}},
         lambda odd: {"messages": [{"role": "user", "content": [{"type": odd, "text": odd}], "name": odd}]},
+        lambda odd: {"tools": [{"function": {"name": "f", "description": odd, "parameters": {"a": odd}}}]},
+        lambda odd: {"system": [{"type": "text", "text": odd, "cache_control": {"type": "ephemeral"}}]},
     ]
     for odd in ODD_VALUES:
         for fields in [{name: odd} for name in endpoint.body.model_fields] + [place(odd) for place in nested]:

@@ -1,0 +1,141 @@
+"""Tools in OpenAI's form, and how to show them to a model whose chat template has no place for them."""
+
+import json
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, field_validator, model_validator
+
+from actors.options import CacheControl, Lenient
+from actors.requests import InvalidRequestError
+
+CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"
+PYTHON_TAG = "<|python_tag|>"
+NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
+
+_INSTRUCTIONS = f"""You can call these functions:
+<tools>
+{{tools}}
+</tools>
+
+To call one, write:
+{CALL_OPEN}
+{{{{"name": "the function's name", "arguments": {{{{"a parameter": "its value"}}}}}}}}
+{CALL_CLOSE}"""
+
+
+ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
+
+
+class Function(Lenient):
+    name: ToolName
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool = False
+
+
+class Tool(Lenient):
+    type: Literal["function"] = "function"
+    function: Function
+    cache_control: CacheControl | None = None
+
+    def for_template(self) -> dict[str, Any]:
+        function = self.function.model_dump(exclude={"strict", "parameters"}, exclude_none=True)
+        parameters = self.function.parameters or {"type": "object", "properties": {}}
+        return {"type": "function", "function": function | {"parameters": parameters}}
+
+
+class ToolChoice(Lenient):
+    """All of OpenAI's ways to write it, as one."""
+
+    mode: Literal["none", "auto", "required"]
+    names: list[str] | None = None  # The tools that may be called, if not all.
+    once: bool = False
+
+    @classmethod
+    def of(cls, choice: object) -> "ToolChoice":
+        match choice:
+            case ToolChoice():
+                return choice
+            case "none" | "auto" | "required":
+                return cls.model_validate({"mode": choice})
+            case {"type": "function", "function": {"name": str(name)}}:
+                return cls(mode="required", names=[name], once=True)
+            case {
+                "type": "allowed_tools",
+                "allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(tools)},
+            }:
+                return cls(mode=mode, names=list(map(_name_of, tools)))
+        raise ValueError("must be none, auto, required, a named function, or allowed_tools")
+
+
+def _name_of(tool: object) -> str:
+    match tool:
+        case {"function": {"name": str(name)}}:
+            return name
+    raise ValueError("each of allowed_tools must name a function")
+
+
+class CalledFunction(Lenient):
+    name: str
+    arguments: dict[str, Any] | str = Field(default={})
+
+    @field_validator("arguments", mode="before")
+    @classmethod
+    def _parsed(cls, arguments: object) -> object:
+        """Templates want an object. Text that is none, such as a call that was cut short, stays text."""
+        if not isinstance(arguments, str | dict):
+            raise ValueError("must be JSON text")
+        parsed = json_object(arguments or "{}") if isinstance(arguments, str) else None
+        return arguments if parsed is None else parsed
+
+
+class PastCall(Lenient):
+    """A tool call in an earlier message."""
+
+    id: str = ""
+    function: CalledFunction
+
+    @model_validator(mode="before")
+    @classmethod
+    def _of_a_function(cls, call: Any) -> Any:
+        if isinstance(call, dict) and call.get("type") not in (None, "function"):
+            raise InvalidRequestError("type", "only calls of functions are supported")
+        return call
+
+    def for_template(self) -> dict[str, Any]:
+        function = {"name": self.function.name, "arguments": self.function.arguments}
+        return {"id": self.id, "type": "function", "function": function}
+
+
+def json_object(text: str) -> dict[str, Any] | None:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict) else None
+
+
+def spelled_out(messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The same chat in plain messages, with tools, calls and results as text in Hermes's format."""
+    plain: list[dict[str, Any]] = []
+    for previous, message in zip([{}, *messages], messages, strict=False):
+        if message["role"] != "tool":
+            calls = [_call_text(call) for call in message.get("tool_calls", ())]
+            plain.append(message | {"content": "\n".join(filter(None, [message["content"], *calls]))})
+            continue
+        result = f"<tool_response>\n{message['content']}\n</tool_response>"
+        if previous.get("role") == "tool":  # Some templates insist that roles alternate.
+            plain[-1]["content"] += f"\n{result}"
+        else:
+            plain.append({"role": "user", "content": result})
+    if not tools:
+        return plain
+    listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+    instructions = _INSTRUCTIONS.format(tools=listed)
+    if plain[0]["role"] != "system":
+        return [{"role": "system", "content": instructions}, *plain]
+    return [plain[0] | {"content": f"{instructions}\n\n{plain[0]['content']}"}, *plain[1:]]
+
+
+def _call_text(call: dict[str, Any]) -> str:
+    return f"{CALL_OPEN}\n{json.dumps(call['function'], ensure_ascii=False)}\n{CALL_CLOSE}"

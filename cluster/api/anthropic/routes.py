@@ -1,0 +1,45 @@
+"""POST /v1/messages and /v1/messages/count_tokens"""
+
+import asyncio
+
+from starlette.responses import Response
+
+from actors.requests import InvalidRequestError
+from actors.text.conversation import Conversation
+from cluster.api.anthropic.bodies import CountTokensBody, MessagesBody
+from cluster.api.anthropic.replies import MessageWriter
+from cluster.api.endpoint import Call
+from cluster.api.errors import ApiError, anthropic_error, error_json
+from cluster.api.transport import EventStream, json_response
+
+
+async def create_message(call: Call, body: MessagesBody) -> Response:
+    """Write the next message of a chat."""
+
+    def prepare() -> Conversation:
+        prompt = call.encoder.chat(body.as_chat())
+        options = body.as_options(call.encoder.info.max_seq_len - len(prompt.tokens))
+        return Conversation(call.served.service, call.encoder, [prompt], options, policy=call.policy)
+
+    try:
+        writer = MessageWriter(call.served.name, body, await asyncio.to_thread(prepare))
+        if body.stream:
+            return await EventStream.start(writer.events(), call.served.limits.max_stall_s, _error_event)
+        return json_response(await writer.message())
+    except InvalidRequestError as error:
+        if error.field == "response_format":
+            raise InvalidRequestError("output_config.format", error.reason) from None
+        raise
+
+
+async def count_tokens(call: Call, body: CountTokensBody) -> Response:
+    """How many tokens the prompt of such a request has."""
+
+    def count() -> int:
+        return len(call.encoder.tokens(body.as_chat().render(call.encoder.tokenizer), "messages"))
+
+    return json_response({"input_tokens": await asyncio.to_thread(count)})
+
+
+def _error_event(error: ApiError) -> bytes:
+    return b"event: error\ndata: " + error_json(error, anthropic_error) + b"\n\n"
