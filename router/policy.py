@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from math import inf
 from typing import Literal, NamedTuple, TypeVar
 
-from kvcache.keys import Key
+from kvcache.keys import Key, digest
 from kvcache.tiers import Tier
 from router.cost import Costs, busy_costs, typical_costs
 from router.load import Booking, Load
@@ -94,12 +94,14 @@ class Router:
         store: bool = True,
         among: Collection[str] | None = None,
         short_key: Key | None = None,
+        hint: bytes | None = None,
     ) -> Route:
         """Rank the replicas, and book the request on the first.
 
         `keys` are the prompt's whole blocks; pass none if the request cannot reuse. `store` is whether it
         leaves its pages behind. `among` names the candidates, if they are not all that the mirror knows.
-        `short_key` identifies a prompt that is shorter than a block, of which the index never hears.
+        `short_key` identifies a prompt that is shorter than a block, of which the index never hears. Requests
+        with the same `hint` have the same home, at every ingress, unless their prompt has one already.
         """
         names = list(self._mirror.replicas if among is None else among)
         if not names:
@@ -113,6 +115,8 @@ class Router:
         source = matches.get(peer, _NO_MATCH)._replace(blocks=peer_blocks if self._peer_fetch else 0)
         ends = keys or ([short_key] if short_key else [])
         home = next(filter(None, map(self._homes.get, reversed(ends[peer_blocks:]))), None)
+        if hint is not None and home not in names:
+            home = max(names, key=lambda name: digest(hint + name.encode()))
         offers = [
             self._offer(name, matches.get(name, _NO_MATCH), held[name][1], source, prompt_tokens, now, home)
             for name in names

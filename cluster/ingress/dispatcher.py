@@ -125,6 +125,7 @@ class Dispatcher:
             tokens, max_tokens = len(request.query) + sum(map(len, request.items)), 1
         else:
             tokens, max_tokens = len(request.prompt), request.max_tokens
+        hint = request.cache.routing_hint
         serving = self._roster.serving()
         among = [replica for replica in serving if replica not in full] or serving
         return self._router, self._router.route(
@@ -135,6 +136,7 @@ class Dispatcher:
             store=request.cache.store,
             among=among,
             short_key=chain.key_at(len(chain)) if chain.tail else None,
+            hint=chain.root + hint.encode("utf-8", "surrogatepass") if hint else None,
         )
 
     async def _run(self, request: Request, chain: Chain, route: Route) -> AsyncGenerator[Update, None]:

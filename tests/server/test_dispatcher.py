@@ -8,7 +8,14 @@ import pytest
 from actors.engine.core import EngineCore
 from actors.peers import PeerFetch, Peers
 from actors.replica import Greeting
-from actors.requests import GenerateRequest, InvalidRequestError, QueueFullError, Sampling, UnavailableError
+from actors.requests import (
+    BeamRequest,
+    GenerateRequest,
+    InvalidRequestError,
+    QueueFullError,
+    Sampling,
+    UnavailableError,
+)
 from cluster.config import ClusterConfig
 from cluster.ingress import roster
 from cluster.ingress.dispatcher import Dispatcher
@@ -125,6 +132,15 @@ async def wanted_from_a(engines, name):
     expected, _ = await answer(engines["a"], tokens)
     chain = Chain(namespace_key(engines["a"].info.fingerprint), BLOCK, tokens)
     return tokens, expected, PeerFetch("a", chain.root, chain.keys)
+
+
+async def test_a_beam_search_starts_over_on_another_replica(dispatcher, wire, engines):
+    request = BeamRequest(prompt("beams", 20), 6, width=3)
+    (expected,) = [update async for update in engines["b"].stream(request)]
+    wire.faults["a"] = UnavailableError("the engine has failed")
+    (update,) = [update async for update in dispatcher.stream(request)]
+    assert wire.calls == ["a", "b"]
+    assert [beam.tokens for beam in update.beams] == [beam.tokens for beam in expected.beams]
 
 
 async def test_a_burst_fetches_once_and_only_what_is_missing(wire, engines):

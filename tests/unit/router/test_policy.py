@@ -194,3 +194,16 @@ def test_memory_levels_off_even_while_the_index_is_away(monkeypatch):
         if number % 400 == 399:
             sizes.append(len(pickle.dumps({**vars(ingress.router), "_mirror": None})))
     assert sizes[2] < 1.1 * sizes[0]
+
+
+def test_a_hint_gathers_new_prompts_at_every_ingress_and_yields_to_a_hit():
+    def homes(hint):
+        ingresses = [Ingress("abcd"), Ingress("dcba")]
+        return {each.serve(keys_of(4, str(n)), hint=hint).replicas[0] for each in ingresses for n in range(4)}
+
+    assert [len(homes(hint)) for hint in (None, b"one", b"two")] == [4, 1, 1]
+    assert len(set().union(*(homes(bytes([n])) for n in range(16)))) == 4
+    ingress = Ingress("abcd", peer_fetch=False)
+    holder = min(set("abcd") - homes(b"one"))
+    ingress.store(holder, P)
+    assert ingress.serve(P, hint=b"one").replicas[0] == holder
