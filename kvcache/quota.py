@@ -14,6 +14,7 @@ DEFAULT_DEVICE_BYTES = 1 << 30
 DISK_HEADER_BYTES = 4096  # A file system block, so that a file takes what it is charged.
 _TYPICAL_TOKENS = 2048
 _SNAPSHOTS_PER_SEQUENCE = 2
+_DEFAULT_SEQUENCES = 4
 
 _ADVICE = {
     Tier.DEVICE: "raise max_gpu_total_bytes, max_tokens or free_gpu_memory_fraction, "
@@ -102,6 +103,13 @@ class _Pools:
             return min(blocks_for(tokens, self.size), _SNAPSHOTS_PER_SEQUENCE * (slots + 1))
         return slots
 
+    def default_bytes(self, minimum: Sequence[int], seq_len: int) -> int:
+        """Room for one long sequence holds many short ones, but not their windows and states."""
+        tokens = min(seq_len, _TYPICAL_TOKENS)
+        own = self.each(lambda g: 0 if g.reach_blocks(self.size) is None else self.typical(g, tokens))
+        slots = [max(least, _DEFAULT_SEQUENCES * each) for least, each in zip(minimum, own, strict=True)]
+        return max(DEFAULT_DEVICE_BYTES, self.bytes(slots))
+
     def split(self, quota: int, costs: Sequence[int], minimum: Sequence[int], seq_len: int) -> list[int]:
         typical = self.each(lambda group: self.typical(group, min(seq_len, _TYPICAL_TOKENS)))
         shares = self.ratio or [count * cost for count, cost in zip(typical, costs, strict=True)]
@@ -161,7 +169,8 @@ def plan_memory(
 
     quota = _device_quota(pools, config, free_device_bytes, max_batch_size or 1)
     if quota is None:
-        quota = max(DEFAULT_DEVICE_BYTES, least(max_seq_len or longest_seq_len, max_batch_size or 1))
+        longest = max_seq_len or longest_seq_len
+        quota = pools.default_bytes(pools.minimum(longest, max_batch_size or 1, batches), longest)
     if quota < (minimum := least(max_seq_len or 2, max_batch_size or 1)):
         raise InsufficientQuotaError(Tier.DEVICE, quota, minimum)
     seq_len = max_seq_len or _largest(2, longest_seq_len, lambda n: least(n, max_batch_size or 1) <= quota)

@@ -98,3 +98,13 @@ def test_pool_ratio_splits_the_bytes_and_minimums_beat_it():
     assert slots(plan(max_gpu_total_bytes=1_200_000, pool_ratio=[999, 1])) == [1173, 9]
     with pytest.raises(ValueError, match="pool_ratio has 1 entries; the model has 2 pools"):
         plan(pool_ratio=[1])
+
+
+@pytest.mark.parametrize(
+    ("group", "slots"),
+    [(StateGroup("state", 75 << 20), 4 * 3), (WindowGroup("window", 4 << 20, 1024), 4 * 128)],
+)
+def test_a_long_context_leaves_the_default_quota_room_for_several_sequences(group, slots):
+    made = plan((LayerGroup("full", 1 << 18), group), limits={"longest_seq_len": 131072})
+    assert [pool.slots[Tier.DEVICE] for pool in made.pools] == [8192, slots]
+    assert made.max_seq_len == 131072 and made.max_batch_size >= 4
