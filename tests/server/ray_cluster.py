@@ -46,7 +46,14 @@ class RayCluster:
         environment = self._environment | {"PYTHONUNBUFFERED": "1"}
         log = self.folder / f"node-{len(self.nodes)}.log"
         with log.open("w") as output:
-            node = subprocess.Popen(command, stdout=output, stderr=output, env=environment, cwd=self.folder)
+            node = subprocess.Popen(
+                command,
+                stdout=output,
+                stderr=output,
+                env=environment,
+                cwd=self.folder,
+                start_new_session=True,
+            )
         self.nodes.append(node)
         eventually(lambda: ready in log.read_text() or node.poll() is not None, 180)
         assert node.poll() is None, log.read_text()

@@ -17,7 +17,12 @@ from tests.server.client import eventually
 
 def saltern(*arguments):
     command = [sys.executable, "-m", "cluster", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=280)
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as child:
+        try:
+            output, errors = child.communicate()
+        finally:
+            child.terminate()  # After a timeout. A kill would leave the soak's cluster running.
+    return subprocess.CompletedProcess(command, child.returncode, output, errors)
 
 
 def refusal(*arguments):

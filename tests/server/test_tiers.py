@@ -229,6 +229,7 @@ def test_pages_outlive_a_restart_but_not_a_change_of_weights_or_rope(start_serve
 
         rope = {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0}}
         for seed in (0, 1):  # First only the RoPE differs, then only the weights.
+            client.complete(tokens, **retained(35))  # At 80 no flood would move it.
             spill(client, tokens, "disk")
             shutil.rmtree(model)
             tiny_llama(model, seed=seed, **rope)
