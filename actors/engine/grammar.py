@@ -1,6 +1,7 @@
 """Which tokens a grammar allows next, by llguidance. Compiling is slow, so it has a thread of its own."""
 
 import asyncio
+import logging
 import re
 import subprocess
 import sys
@@ -14,7 +15,15 @@ from threading import Semaphore
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from actors.engine import grammar_trial
-from actors.requests import GenerateRequest, InvalidRequestError, ModelInfo, QueueFullError
+from actors.requests import (
+    GenerateRequest,
+    InvalidRequestError,
+    ModelInfo,
+    QueueFullError,
+    RequestFailedError,
+)
+
+logger = logging.getLogger(__name__)
 
 _KEPT_GRAMMARS = 64
 _WAITING_GRAMMARS = 256
@@ -61,7 +70,12 @@ class Grammars:
         if not self._info.end_tokens or not self._file.exists():
             raise InvalidRequestError(field, "needs a model with a tokenizer.json and an end token")
         shared = self._compiled(lark, (request.cache.tenant, request.cache.salt))
-        compiled = await asyncio.shield(asyncio.wrap_future(shared))
+        try:
+            compiled = await asyncio.shield(asyncio.wrap_future(shared))
+        except (OSError, ValueError, subprocess.CalledProcessError) as error:  # Not the grammar's fault.
+            logger.exception("The grammar compiler could not run.")
+            self._compiled.cache_clear()
+            raise RequestFailedError(f"the grammar compiler could not run ({type(error).__name__})") from None
         if compiled is None:
             raise InvalidRequestError(field, _TOO_COMPLEX)
         return await asyncio.to_thread(Matcher, compiled, field, request.generated)
@@ -75,9 +89,12 @@ class Grammars:
         return future
 
     def _compile(self, lark: str) -> LLMatcher | None:
-        trial = [sys.executable, "-P", grammar_trial.__file__]
-        if subprocess.run(trial, input=lark.encode(), capture_output=True, check=False).returncode:
+        """None if its trial was killed."""
+        command = [sys.executable, "-P", grammar_trial.__file__]
+        trial = subprocess.run(command, input=lark.encode(), capture_output=True, check=False)
+        if trial.returncode < 0:
             return None
+        trial.check_returncode()
         return LLMatcher(self._vocabulary, LLMatcher.grammar_from_lark(lark), log_level=0, limits=_LIMITS)
 
     @cached_property

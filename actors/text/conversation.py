@@ -57,6 +57,13 @@ class Conversation:
         self._reports: dict[int, CacheReport] = {}  # By prompt.
         self._completion_tokens = 0
 
+    @property
+    def most_tokens(self) -> int:
+        """How large the reply may get, counting each alternative among the logprobs as a token."""
+        options = self._options
+        echoed = sum(len(prompt.tokens) for prompt in self.prompts) if options.echo else 0
+        return (sum(self._budgets) + echoed) * options.n * (1 + (options.logprobs or 0))
+
     async def stream(self) -> AsyncGenerator[Chunk, None]:
         """The choices' pieces as they come. Closing the stream frees the work."""
         if self._options.use_beam_search:

@@ -56,7 +56,7 @@ def _marked_message(message: Message, part: int | None) -> Message:
     """None marks its end."""
     if part is None and message.tool_calls:
         *earlier, last = message.tool_calls
-        given = last.function.arguments
+        given = last.function.parsed()
         arguments = given + _SENTINEL if isinstance(given, str) else given | {_SENTINEL: 0}
         marked = _with(last, function=_with(last.function, arguments=arguments))
         return _with(message, tool_calls=[*earlier, marked])

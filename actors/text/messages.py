@@ -10,6 +10,7 @@ from actors.text.shape import THINK_CLOSE, THINK_OPEN, ReplyShape
 from actors.text.tokenizer import Tokenizer
 from actors.text.tools import CALL_OPEN, PastCall, Tool, ToolChoice, spelled_out
 
+_MAX_ARGUMENT_VALUES = 2**18  # They are JSON within JSON, which the limits on a body do not see.
 # transformers takes a template's variables in the same keywords as its own arguments, such as the template.
 _RESERVED_VARIABLES = frozenset(
     """add_generation_prompt chat_template continue_final_message conversation conversations documents
@@ -108,6 +109,9 @@ class Chat(Options):
             raise InvalidRequestError("continue_final_message", "cannot go with add_generation_prompt")
         if reserved := _RESERVED_VARIABLES.intersection(self.chat_template_kwargs):
             raise InvalidRequestError("chat_template_kwargs", f"{min(reserved)} cannot be set here")
+        calls = (call.function for message in self.messages for call in message.tool_calls)
+        if sum(call.unparsed_values() for call in calls) > _MAX_ARGUMENT_VALUES:
+            raise InvalidRequestError("messages", f"tool calls hold over {_MAX_ARGUMENT_VALUES} values")
         return self
 
     @model_validator(mode="after")

@@ -81,12 +81,19 @@ class CalledFunction(Lenient):
 
     @field_validator("arguments", mode="before")
     @classmethod
-    def _parsed(cls, arguments: object) -> object:
-        """Templates want an object. Text that is none, such as a call that was cut short, stays text."""
+    def _one_error(cls, arguments: object) -> object:
         if not isinstance(arguments, str | dict):
             raise ValueError("must be JSON text")
-        parsed = json_object(arguments or "{}") if isinstance(arguments, str) else None
-        return arguments if parsed is None else parsed
+        return arguments
+
+    def unparsed_values(self) -> int:
+        """At most how many values parsing the arguments would make."""
+        return sum(map(self.arguments.count, "[{,")) if isinstance(self.arguments, str) else 0
+
+    def parsed(self) -> dict[str, Any] | str:
+        """Templates want an object. Text that is none, such as a call that was cut short, stays text."""
+        value = json_object(self.arguments or "{}") if isinstance(self.arguments, str) else None
+        return self.arguments if value is None else value
 
 
 class PastCall(Lenient):
@@ -103,7 +110,7 @@ class PastCall(Lenient):
         return call
 
     def for_template(self) -> dict[str, Any]:
-        function = {"name": self.function.name, "arguments": self.function.arguments}
+        function = {"name": self.function.name, "arguments": self.function.parsed()}
         return {"id": self.id, "type": "function", "function": function}
 
 

@@ -15,6 +15,7 @@ from actors.requests import InvalidRequestError
 from actors.text.conversation import Conversation
 from actors.text.replies import Choice
 from cluster.api.endpoint import Body, Call, usage_fields
+from cluster.api.limits import check_reply
 from cluster.api.transport import EventStream, event, json_response
 
 _LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks.
@@ -66,6 +67,7 @@ class Writer(ABC):
     chunk_object: ClassVar[str]
 
     def __init__(self, call: Call, body: GenerationBody, conversation: Conversation) -> None:
+        check_reply(conversation.most_tokens, call.served.limits)
         self._tokenizer = call.served.tokenizer
         self._stall_s = call.served.limits.max_stall_s
         self._body = body

@@ -70,6 +70,11 @@ def check_sizes(data: dict[str, Any], limits: Limits) -> None:
         _check(field, size, unit, limit, limits)
 
 
+def check_reply(tokens: int, limits: Limits) -> None:
+    """A reply is held whole if it is not streamed, or if it waits for a slow client in Ray Serve's proxy."""
+    _check("max_tokens", tokens, "tokens over all choices and their logprobs", "max_reply_tokens", limits)
+
+
 def _sizes(data: dict[str, Any]) -> Iterator[tuple[str, int, str, str]]:
     for field in ("cache_salt", "prompt_cache_key"):
         if isinstance(text := data.get(field), str):

@@ -24,6 +24,7 @@ class Limits(Settings):
     max_stop_chars: PositiveInt = 1024
     max_logprobs: int = Field(default=20, ge=0)
     max_logit_bias: PositiveInt = 1024
+    max_reply_tokens: PositiveInt = 2**22
     max_stall_s: PositiveFloat = 60.0
 
 

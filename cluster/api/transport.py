@@ -1,6 +1,7 @@
 """Replies on the wire, and ending the work when the client hangs up."""
 
 import asyncio
+import logging
 from collections.abc import AsyncGenerator, Callable, Coroutine
 from contextlib import aclosing, suppress
 from typing import Any, TypeVar
@@ -11,6 +12,8 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from cluster.api.errors import ApiError, error_json, openai_error
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -83,7 +86,7 @@ class EventStream(Response):
         return cls(await anext(events), events, stall_s, failure)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with suppress(ClientDisconnect, OSError):  # A timeout is one too.
+        with suppress(ClientDisconnect, OSError):
             async with aclosing(self._rest):
                 await while_connected(receive, self._write(send))
 
@@ -91,8 +94,12 @@ class EventStream(Response):
         await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
         data: bytes | None = self._first
         while data is not None:
-            async with asyncio.timeout(self._stall_s):
-                await send({"type": "http.response.body", "body": data, "more_body": True})
+            try:
+                async with asyncio.timeout(self._stall_s):
+                    await send({"type": "http.response.body", "body": data, "more_body": True})
+            except TimeoutError:
+                logger.warning("Dropped a client that stopped reading its stream (limits.max_stall_s).")
+                return
             data = await self._next()
         await send({"type": "http.response.body", "body": b""})
 

@@ -11,7 +11,8 @@ from actors.text.conversation import Conversation
 from actors.text.messages import Chat
 from actors.text.rerank import Reranker
 from actors.text.scoring import Scoring
-from tests.unit.text.kit import BOS, EOS, TURN, Scripted, encoder
+from actors.text.tokenizer import Tokenizer
+from tests.unit.text.kit import BOS, EOS, TURN, Scripted, encoder, with_tool_template
 
 
 def talk(service, prompts=("the mat",), **options):
@@ -139,3 +140,26 @@ def test_a_reranked_document_is_tokenized_as_in_the_whole_prompt_and_stays_text(
     assert (request.items[1].count(EOS), request.items[1].count(TURN)) == (1, 0)
     with pytest.raises(ValueError, match="yes_label must be one token"):
         Reranker(tokenizer, None, "Certainly", "No")
+
+
+def test_a_template_without_tools_is_shown_them_and_earlier_calls_as_text():
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"a":1}'}}
+    results = [{"role": "tool", "tool_call_id": "1", "content": text} for text in "xy"]
+    messages = [{"role": "user", "content": "Go"}, {"role": "assistant", "tool_calls": [call]}, *results]
+    chat = Chat.parse({"messages": messages, "tools": [{"function": {"name": "f", "description": "Eff"}}]})
+    _, system, _, called, answered, _ = chat.render(encoder().tokenizer).split("<turn>")
+    assert system.startswith("system") and '{"name": "f", "description": "Eff"' in system
+    assert called == 'assistant\n<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call></s>'
+    assert answered.startswith("user") and answered.count("<tool_response>") == 2
+
+
+def test_the_end_of_the_prompt_says_whether_the_reply_may_think():
+    def thinking(tokenizer, **variables):
+        chat = Chat.parse(
+            {"messages": [{"role": "user", "content": "Go"}], "chat_template_kwargs": variables}
+        )
+        return chat.shape(tokenizer, chat.render(tokenizer)).thinking
+
+    thinker = Tokenizer(with_tool_template())
+    assert (thinking(thinker), thinking(thinker, eager=True)) == ("possible", "begun")
+    assert thinking(thinker, enable_thinking=False) == thinking(encoder().tokenizer) == "never"

@@ -85,6 +85,7 @@ async def post(app, path, **fields):
         (COMPLETIONS, {"logit_bias": {"999999": 1}}, "logit_bias"),
         (COMPLETIONS, {"logprobs": 21}, "logprobs"),
         (COMPLETIONS, {"n": 65}, "n"),
+        (COMPLETIONS, {"prompt": ["a"] * 32, "n": 64, "max_tokens": 200, "logprobs": 20}, "max_tokens"),
         (COMPLETIONS, {"best_of": 3}, "best_of"),
         (COMPLETIONS, {"stop": ["a"] * 65}, "stop"),
         (COMPLETIONS, {"stop": ""}, "stop"),
