@@ -208,7 +208,9 @@ class Scheduler:
             for size in self._sizes(count):
                 if strand.acquire(self._cache, hit, size, joins):
                     assert strand.lease is not None
-                    job.report = report or job.report
+                    # A later hit that is longer, such as a beam's fork, is the job's own work.
+                    if report and (job.report is None or report.cached_tokens < job.report.cached_tokens):
+                        job.report = report
                     return strand.lease.next_stop(min(strand.goal, hit.tokens + size)) - hit.tokens
         return None
 
