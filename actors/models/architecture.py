@@ -4,8 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from transformers import AutoConfig
-from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
+from transformers import CONFIG_MAPPING, AutoConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from actors.backends.groups import AttentionGroup, Groups, MambaGroup
@@ -51,7 +50,7 @@ class Architecture:
 def _read_config(checkpoint: Checkpoint) -> Any:
     stated = checkpoint.config
     model_type = str(stated.get("model_type"))
-    if model_type not in CONFIG_MAPPING_NAMES:
+    if model_type not in CONFIG_MAPPING:
         raise ModelError(
             f"{checkpoint.name} has the model type {model_type}, which the installed transformers lacks; "
             "code that comes with a checkpoint is never run"

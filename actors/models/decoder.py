@@ -70,17 +70,18 @@ class _Loader:
     ops: Backend
 
     def layer(self, name: str, place: Place) -> tuple[Branch, Branch]:
-        mixing: tuple[Attention | Mamba, Matrix]
+        mixer: Attention | Mamba
         if place.kind == MAMBA:
             assert self.groups.mamba is not None
-            mixing = self._mamba(f"{name}.mamba", self.groups.mamba, place)
+            mixer, out = self._mamba(f"{name}.mamba", self.groups.mamba, place)
         else:
-            mixing = self._attention(f"{name}.self_attn", self.groups.attention[place.group], place)
+            mixer, out = self._attention(f"{name}.self_attn", self.groups.attention[place.group], place)
+        mlp, down = self._mlp(name)
         first, second = (self.norm(f"{name}.{part}_layernorm") for part in ("input", "post_attention"))
         if not self.variation.output_norms:
-            return Branch(first, *mixing, None), Branch(second, *self._mlp(name), None)
+            return Branch(first, mixer, out, None), Branch(second, mlp, down, None)
         third, fourth = (self.norm(f"{name}.{part}_feedforward_layernorm") for part in ("pre", "post"))
-        return Branch(first, *mixing, second), Branch(third, *self._mlp(name), fourth)
+        return Branch(first, mixer, out, second), Branch(third, mlp, down, fourth)
 
     def norm(self, name: str) -> Norm:
         return self._norm(self.weights.read(f"{name}.weight", self.variation.hidden_size))

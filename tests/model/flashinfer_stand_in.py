@@ -8,6 +8,7 @@ import os
 from collections import Counter
 from types import SimpleNamespace
 
+import numpy as np
 import torch
 
 NON_CAUSAL, CAUSAL, MULTI_ITEM = 0, 1, 3
@@ -100,6 +101,13 @@ def attention(queries, keys, values, visible, scale):
     return torch.einsum("hqk,khd->qhd", scores.masked_fill(~visible, -torch.inf).softmax(2), values)
 
 
+def lazy_zeros(*shape, zeros=torch.zeros, **options):
+    """The workspace is never touched here, and numpy's zeros cost nothing until they are."""
+    if options.get("dtype") == torch.uint8 and shape == (128 << 20,):
+        return torch.from_numpy(np.zeros(shape, np.uint8))
+    return zeros(*shape, **options)
+
+
 def emulate_gpu(monkeypatch):
     """Make the cuda backend run on the CPU. Returns a count of the calls that reach the kernel."""
     os.environ.setdefault("FLASHINFER_NO_DOWNLOAD", "1")
@@ -124,6 +132,7 @@ def emulate_gpu(monkeypatch):
         monkeypatch.setattr(wrappers, "device_support_pdl", lambda device: False)
     monkeypatch.setattr("flashinfer.jit.core.check_cuda_arch", lambda: None)
     monkeypatch.setattr(torch, "empty", lambda *args, pin_memory=False, **kwargs: empty(*args, **kwargs))
+    monkeypatch.setattr(torch, "zeros", lazy_zeros)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (FREE_BYTES, 2 * FREE_BYTES))
     stream = SimpleNamespace(synchronize=lambda: calls.update(["synchronize"]))

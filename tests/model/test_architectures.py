@@ -11,7 +11,7 @@ from actors.models.checkpoint import Checkpoint
 from actors.runner import ModelLayout, ModelRunner
 from actors.step import Labels, Packing, PageCopy, Span, Targets
 from kvcache.groups import LayerGroup, StateGroup, WindowGroup
-from tests.model.backends import BACKENDS, REAL_TOLERANCE, TINY_TOLERANCE, assert_within, harness_on
+from tests.model.backends import BACKENDS, GPU, REAL_TOLERANCE, TINY_TOLERANCE, assert_within, harness_on
 from tests.model.checkpoints import (
     ARCHITECTURES,
     REAL_GENERIC_MODEL,
@@ -122,7 +122,8 @@ def test_gemma_with_a_vision_tower_serves_its_text(models, tmp_path):
     )
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+# Not on the stand-in: a CPU takes many seconds over these products in float16.
+@pytest.mark.parametrize("backend", ["reference", "cpu", GPU])
 def test_real_weights_in_transformers_own_code(backend):
     tokens = AutoTokenizer.from_pretrained(REAL_GENERIC_MODEL).encode(
         "Sea water is left in shallow ponds until the sun and the wind have dried it, and the salt remains."

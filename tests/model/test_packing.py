@@ -1,6 +1,7 @@
 """Packed items score as separate runs of query + item do."""
 
 from collections import Counter
+from functools import cache
 
 import pytest
 import torch
@@ -35,8 +36,13 @@ def packed_spans(query, items, tables, start, chunk, apply_softmax):
         )
 
 
+@cache  # Every backend is given the same examples.
+def last_logits(model, tokens):
+    return reference_logits(model, tokens)[-1]
+
+
 def separate_scores(model, query, items, apply_softmax):
-    logits = torch.stack([reference_logits(model, query + item)[-1] for item in items])
+    logits = torch.stack([last_logits(model, (*query, *item)) for item in items])
     return logits[:, LABELS].log_softmax(1) if apply_softmax else logits.log_softmax(1)[:, LABELS]
 
 

@@ -104,7 +104,7 @@ class GenericModel:
 
 
 def _load(checkpoint: Checkpoint, layout: ModelLayout) -> Any:
-    model, report = AutoModelForCausalLM.from_pretrained(
+    loaded: Any = AutoModelForCausalLM.from_pretrained(
         checkpoint.path,
         dtype=layout.weight_dtype or layout.dtype,
         attn_implementation="eager",
@@ -112,6 +112,7 @@ def _load(checkpoint: Checkpoint, layout: ModelLayout) -> Any:
         trust_remote_code=False,
         output_loading_info=True,
     )
+    model, report = loaded
     if missing := sorted(report["missing_keys"]):  # transformers would make it up at random.
         raise ModelError(f"it lacks the tensor {missing[0]}")
     if not isinstance(model.get_output_embeddings(), nn.Linear):

@@ -28,7 +28,7 @@ _INERT_SETTINGS = ("_name_or_path", "architectures", "dtype", "use_cache", "bos_
 
 def screen(config: Any) -> None:
     """Refuse by name what paged attention cannot stand in for. Loading the model checks the rest."""
-    model_class = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     for setting, meaning in _REFUSED_SETTINGS.items():
         if getattr(config, setting, None):
             raise ModelError(f"it has {meaning} ({setting}), which is not supported")
