@@ -1,6 +1,7 @@
 """The cache contract on every route of the running server."""
 
 import json
+import math
 import random
 import secrets
 import time
@@ -25,9 +26,10 @@ FIELDS = {
 }
 VARIANTS = {
     "plain": {},
-    "streamed": {"stream": True, "stream_options": {"include_usage": True}},
+    "streamed": {"stream": True},
     "batched": {"prompt": [TEXT, "And " + TEXT]},
     "n": {"n": 2},
+    "beams": {"n": 2, "use_beam_search": True},
 }
 MODEL_ROUTES = {
     each.path: each.body.model_fields for each in ENDPOINTS if issubclass(each.body, CacheOptions)
@@ -48,18 +50,24 @@ def http(server):
 
 def ask(http, path, **body):
     """The reply, or a stream's usage chunk."""
-    response = http.post(path, content=json.dumps(body))
+    response = http.post(path, content=json.dumps(body | {"stream_options": {"include_usage": True}}))
     assert response.status_code == 200, response.text
     if not body.get("stream"):
         return response.json()
     *_, usage, done = response.text.strip().split("\n\n")
-    assert done == "data: [DONE]"
-    return json.loads(usage.removeprefix("data: "))
+    assert done == "data: [DONE]" or done.startswith("event: message_stop")
+    return json.loads(usage.partition("data: ")[2])
 
 
 def cached(reply):
-    tokens = reply["usage"]["prompt_tokens_details"]["cached_tokens"]
-    assert tokens == sum(reply["kv_cache"]["hit_tokens"].values()) < reply["usage"]["prompt_tokens"]
+    usage = reply["usage"]
+    if "input_tokens" in usage:
+        tokens, computed = usage["cache_read_input_tokens"], usage["input_tokens"]
+    else:
+        tokens = usage["prompt_tokens_details"]["cached_tokens"]
+        computed = usage["prompt_tokens"] - tokens
+    assert tokens == sum(reply["kv_cache"]["hit_tokens"].values())
+    assert computed > 0
     return tokens
 
 
@@ -75,7 +83,13 @@ def blocks(http, **body):
 
 def test_every_route_that_is_not_known_to_leave_the_model_alone_takes_the_cache_options():
     others = {each.path for each in ENDPOINTS} - set(MODEL_ROUTES)
-    assert others == {"/tokenize", "/detokenize", "/v1/cache/lookup", "/v1/cache/prefetch"}
+    assert others == {
+        "/tokenize",
+        "/detokenize",
+        "/v1/messages/count_tokens",
+        "/v1/cache/lookup",
+        "/v1/cache/prefetch",
+    }
 
 
 @pytest.mark.parametrize(("path", "variant"), CASES)
@@ -113,6 +127,7 @@ def test_a_repeated_prompt_gives_the_cold_answer_and_computes_one_token(http, le
     [
         ("/v1/completions", {"prompt": TEXT}),
         ("/v1/chat/completions", {"messages": FIELDS["messages"]}),
+        ("/v1/messages", {"messages": FIELDS["messages"]}),
         ("/v1/score", {"prompt": TEXT}),
     ],
 )
@@ -134,6 +149,23 @@ def test_retention_shows_in_a_lookup_and_prefetching_claims_nothing(http, path, 
     assert raised == [{"id": reply["kv_cache"]["replica"], "blocks": 1 + len(rest)}]
     assert 0 < blocks(http, **prompt, **salt)[0]["expires_in_ms"] < 599_700
     assert blocks(http, **prompt, cache_salt="another") == []
+
+
+def test_a_breakpoint_claims_its_prefix_and_is_reported_as_a_write_once(http):
+    marked = {"type": "text", "text": TEXT, "prompt_cache_breakpoint": {"mode": "explicit"}}
+    messages = [{"role": "user", "content": [marked, {"type": "text", "text": TEXT}]}]
+    body = {"messages": messages, "cache_salt": secrets.token_hex()}
+    first, again = (
+        ask(http, "/v1/chat/completions", **body, max_tokens=1, prompt_cache_key=key)["usage"][
+            "prompt_tokens_details"
+        ]
+        for key in "ab"
+    )
+    assert again["cache_write_tokens"] == first["cached_tokens"] == 0
+    assert again["cached_tokens"] > first["cache_write_tokens"] > 2 * TOKENS_PER_BLOCK
+    claimed, held = math.ceil(first["cache_write_tokens"] / TOKENS_PER_BLOCK), blocks(http, **body)
+    assert [block["priority"] for block in held] == [70] * claimed + [35] * (len(held) - claimed)
+    assert (held[-1]["priority"], round(held[0]["expires_in_ms"] / 60_000)) == (35, 30)
 
 
 def test_events_tell_of_new_pages_and_not_of_their_salt(http):

@@ -11,6 +11,7 @@ import openai
 import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
+from pydantic import BaseModel
 
 from actors.config import DEFAULT_MODEL as MODEL
 
@@ -182,8 +183,43 @@ def test_reranking_orders_documents_whatever_their_order_and_form(http):
     assert http.post("/v2/rerank", json=body).json()["results"] == [best]
 
 
-@pytest.mark.parametrize("stream", [False, True])
-def test_hanging_up_stops_the_work_within_a_second(server, http, stream):
+def test_beams_differ_come_best_first_and_stream_as_they_are(client):
+    options = {"n": 3, "max_tokens": 3, "logprobs": True, "extra_body": {"use_beam_search": True}}
+    beams = chat(client, **options).choices
+    scores = [sum(token.logprob for token in beam.logprobs.content) for beam in beams]
+    assert scores == sorted(scores, reverse=True)
+    texts = [beam.message.content for beam in beams]
+    assert len(set(texts)) == 3
+    assert [chunk.choices[0].delta.content for chunk in chat(client, stream=True, **options)] == texts
+
+
+def test_structured_output_and_a_required_tool_parse_into_models(client):
+    class Capital(BaseModel):
+        capital: str
+
+    options = {"model": MODEL, "messages": QUESTION, "temperature": 0, "max_tokens": 40}
+    (choice,) = client.chat.completions.parse(**options, response_format=Capital).choices
+    assert choice.message.parsed.capital == "Paris"
+    tools = {"tools": [openai.pydantic_function_tool(Capital)], "tool_choice": "required"}
+    with client.chat.completions.stream(**options, **tools, parallel_tool_calls=False) as stream:
+        (choice,) = stream.get_final_completion().choices
+    (call,) = choice.message.tool_calls
+    assert (choice.finish_reason, type(call.function.parsed_arguments)) == ("tool_calls", Capital)
+
+
+ENDLESS = {"type": "json_schema", "schema": {"type": "array", "items": {"type": "null"}, "minItems": 4000}}
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "requests"),
+    [
+        ("/v1/completions", {"n": 2}, 2),
+        ("/v1/completions", {"n": 2, "stream": True}, 2),
+        ("/v1/chat/completions", {"n": 2, "use_beam_search": True}, 1),
+        ("/v1/messages", {"output_config": {"format": ENDLESS}}, 1),
+    ],
+)
+def test_hanging_up_stops_the_work_within_a_second(server, http, path, fields, requests):
     def running():
         return sum(
             each["running"] + each["waiting"] for each in http.get("/admin/cluster").json()["replicas"]
@@ -195,8 +231,8 @@ def test_hanging_up_stops_the_work_within_a_second(server, http, stream):
             time.sleep(0.02)
         return time.monotonic() - start
 
-    body = {"prompt": "Go on", "max_tokens": 4000, "ignore_eos": True, "n": 2, "stream": stream}
+    body = {"prompt": "Go on", "messages": QUESTION, "max_tokens": 4000, "ignore_eos": True, **fields}
     with closing(HTTPConnection(httpx.URL(server.url).netloc.decode())) as connection:
-        connection.request("POST", "/v1/completions", json.dumps(body))
-        assert seconds_until(2, 30) < 30
+        connection.request("POST", path, json.dumps(body))
+        assert seconds_until(requests, 30) < 30
     assert seconds_until(0, 1) < 1
