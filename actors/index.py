@@ -5,6 +5,7 @@ from typing import Any
 import ray
 from ray.serve.handle import DeploymentHandle
 
+from kvcache.purges import Purge
 from router.index import IndexStore, RedisStore
 from router.pinning import PinnedHandle
 from router.records import Batch, Member, PageEntry, PageId, Position, Receipt
@@ -40,6 +41,10 @@ class _HostedStore:
     async def describe(self, pages: list[PageId]) -> list[PageEntry]:
         entries: list[PageEntry] = await self._host.call(None, "describe", pages)
         return entries
+
+    async def purges(self, new: list[Purge], stamp: bytes) -> tuple[bytes, list[Purge] | None]:
+        stamp, purges = await self._host.call(None, "purges", new, stamp)
+        return stamp, purges
 
     async def leave(self, replica: str) -> None:
         await self._host.call(None, "leave", replica)

@@ -27,9 +27,11 @@ from actors.requests import (
 from kvcache.errands import PageBundle
 from kvcache.events import CacheEvent, Changes, PageRecord, SharedRetention, Snapshot
 from kvcache.keys import Key
+from kvcache.purges import Purge
 from kvcache.tiers import Tier
 from router.pinning import PinnedHandle
 from router.publisher import Publisher
+from router.purges import PurgeSync
 from router.status import ReplicaStatus
 
 # A message costs about a millisecond of processor time, so each stream sends less often as streams multiply.
@@ -49,17 +51,22 @@ class EventPage(NamedTuple):
 
 
 class Replica:
-    async def __init__(self, config: EngineConfig, index: IndexAddress) -> None:  # type: ignore[misc]
+    async def __init__(self, config: EngineConfig, index: IndexAddress, shares: dict[str, float]) -> None:  # type: ignore[misc]
         from actors.engine.core import EngineCore
 
         context = serve.get_replica_context()
         self._id: str = context.replica_id.unique_id
         neighbours = _replicas_on_host(context.world_size)
-        self._engine = EngineCore(config, replica_id=self._id, replicas_on_host=neighbours, clustered=True)
+        self._engine = EngineCore(
+            config, replica_id=self._id, replicas_on_host=neighbours, clustered=True, shares=shares
+        )
         siblings = PinnedHandle(serve.get_deployment_handle(context.deployment, context.app_name))
         self._peers = Peers(self._engine, siblings, self._id)
         self._streams = 0
         self._index = open_index(index, context.app_name)
+        purges = PurgeSync(self._index, self._engine.purger)
+        await purges.once()  # Until it succeeds, what was restored from disk is not served.
+        self._reconciling = asyncio.create_task(purges.run())
         self._publishing = asyncio.create_task(Publisher(self._index, self._id, self).run())
 
     async def __del__(self) -> None:
@@ -67,6 +74,7 @@ class Replica:
         if not hasattr(self, "_publishing") or self._publishing.done():
             return
         await self._peers.hand_over()
+        self._reconciling.cancel()
         self._publishing.cancel()
         await asyncio.gather(self._publishing, asyncio.to_thread(self._engine.close), return_exceptions=True)
         await self._index.close()
@@ -105,6 +113,9 @@ class Replica:
 
     async def prefetch(self, keys: list[Key], tier: Tier) -> int:
         return await self._engine.prefetch(keys, tier)
+
+    async def purge(self, purge: Purge) -> int:
+        return await self._engine.purger.purge(purge)
 
     async def events(self, after_seq: int | None) -> EventPage:
         """With None, only where the log stands now."""

@@ -4,6 +4,7 @@ from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
+from kvcache.groups import LayerGroup
 from kvcache.keys import Chain, namespace_key, public_prefix
 from kvcache.retention import KvCacheRetentionConfig
 
@@ -41,7 +42,7 @@ class ModelInfo:
 
     fingerprint: str
     tokens_per_block: int
-    groups: int
+    groups: tuple[LayerGroup, ...]
     vocab_size: int
     max_seq_len: int
     end_tokens: frozenset[int]
@@ -70,6 +71,7 @@ class CachePolicy:
     store: bool = True
     retention: KvCacheRetentionConfig | None = None
     tenant: str = ""
+    priority_cap: int | None = None  # Set if `retention` had to be lowered to the tenant's limit.
     public_tokens: int = 0  # How many leading tokens of the prompt the operator has declared public.
     routing_hint: str | None = (
         None  # Requests with the same one prefer the same replica. It isolates nothing.
@@ -151,6 +153,7 @@ class CacheReport:
     replica: str
     hit_tokens: dict[str, int]  # Always has device, host, disk and peer.
     miss_reason: MissReason | None
+    priority_capped_at: int | None = None
 
     @property
     def cached_tokens(self) -> int:

@@ -53,7 +53,8 @@ def bind_replicas(
         graceful_shutdown_timeout_s=config.drain_timeout_s + HAND_OVER_S + config.kv_cache.shutdown_flush_s,
         **options,
     )
-    return replica.bind(config.engine(), index), index
+    shares = {tenant.name: tenant.cache_share for tenant in config.tenants}
+    return replica.bind(config.engine(), index, shares), index
 
 
 def _deployment(target: Any, name: str, resources: dict[str, int] | None = None, **options: Any) -> Any:

@@ -3,7 +3,7 @@
 Both cover whole, published blocks only, and name them by key: never by token or salt.
 """
 
-from collections import deque
+from collections import Counter, deque
 from itertools import islice
 from typing import Literal, NamedTuple
 
@@ -82,6 +82,7 @@ class EventLog:
     def __init__(self, epoch: str, capacity: int) -> None:
         self.epoch = epoch
         self.seq = 0
+        self.pages: Counter[tuple[Tier, int]] = Counter()  # By tier and priority: what the events add up to.
         self._events: deque[CacheEvent] = deque(maxlen=capacity)
 
     def append(
@@ -96,6 +97,11 @@ class EventLog:
         computed: bool = False,
     ) -> None:
         self.seq += 1
+        if kind == "updated":
+            self.pages[
+                tier if old_tier is None else old_tier, priority if old_priority is None else old_priority
+            ] -= 1
+        self.pages[tier, priority] += -1 if kind == "removed" else 1
         self._events.append(
             CacheEvent(self.seq, kind, group, key, tier, priority, old_tier, old_priority, computed)
         )

@@ -1,5 +1,7 @@
 """The keys of recently lost pages, which tell a miss that was evicted from one that is new."""
 
+from collections.abc import Container
+
 from kvcache.keys import Key, Owner, Scope
 
 
@@ -19,8 +21,8 @@ class Ghosts:
             self._young, self._old = {}, self._young
         self._young[key] = owner
 
-    def purge(self, scope: Scope) -> None:
+    def purge(self, scopes: Container[Scope]) -> None:
         self._young, self._old = (
-            {key: owner for key, owner in ghosts.items() if not scope.covers(owner)}
+            {key: owner for key, owner in ghosts.items() if not owner.within(scopes)}
             for ghosts in (self._young, self._old)
         )

@@ -1,7 +1,7 @@
 """Block identity: the salted hash chain that the router, every tier and every peer agree on."""
 
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from hashlib import blake2b
 from typing import NamedTuple
 
@@ -37,15 +37,15 @@ class Scope(NamedTuple):
     tenant: Key
     namespace: Key | None = None
 
-    def covers(self, owner: "Owner") -> bool:
-        return owner.tenant == self.tenant and self.namespace in (None, owner.namespace)
-
 
 class Owner(NamedTuple):
     """Whose a page is, by digests that may be stored and sent."""
 
     tenant: Key
     namespace: Key
+
+    def within(self, scopes: Container[Scope]) -> bool:
+        return Scope(*self) in scopes or Scope(self.tenant) in scopes
 
 
 PUBLIC_TENANT = bytes(KEY_BYTES)

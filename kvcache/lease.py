@@ -1,7 +1,7 @@
 """One sequence's hold on the cache, from its hit to its release."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 
 from kvcache.keys import Chain, Scope
@@ -28,9 +28,9 @@ class Lessor:
     open: set["Lease"] = field(default_factory=set)
     short: set["Lease"] = field(default_factory=set)  # The leases that are waiting for slots.
 
-    def stop_storing(self, scope: Scope) -> None:
+    def stop_storing(self, scopes: Container[Scope]) -> None:
         for lease in self.open:
-            lease._stop_storing(scope)
+            lease._stop_storing(scopes)
 
     def may_start(self) -> bool:
         return all(pool.in_use / pool.total <= self.max_util_for_resume for pool in self.pools)
@@ -175,8 +175,8 @@ class Lease:
             if not self._in_step:
                 self._close()
 
-    def _stop_storing(self, scope: Scope) -> None:
-        if scope.covers(self._terms.owner):
+    def _stop_storing(self, scopes: Container[Scope]) -> None:
+        if self._terms.owner.within(scopes):
             for table in self._tables:
                 table.publishes = False
 

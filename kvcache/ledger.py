@@ -1,6 +1,7 @@
 """Where every page lies and who is using it. Each change of either goes through here."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
+from functools import cache
 from itertools import count
 
 from kvcache.adaptive import Cohort, ReuseModel
@@ -167,9 +168,10 @@ class Ledger:
         self._free(page)
         page.lost = True
 
-    def purge(self, scope: Scope) -> int:
-        """Forget a scope's pages and delete their files. Returns how many there were."""
-        pages = [page for tree in self.trees for page in tree.pages.values() if scope.covers(page.owner)]
+    def purge(self, scopes: Container[Scope]) -> int:
+        """Forget these scopes' pages and delete their files. Returns how many there were."""
+        covered = cache(lambda owner: owner.within(scopes))
+        pages = [page for tree in self.trees for page in tree.pages.values() if covered(page.owner)]
         for page in pages:
             self.forget(page)
             if page.disk_slot == NO_SLOT or page.busy:
@@ -178,12 +180,14 @@ class Ledger:
                 self.lose(page)
             else:
                 self.drop_file(page)
-        self.ghosts.purge(scope)
+        self.ghosts.purge(scopes)
+        return len(pages)
+
+    def note_purge(self, scope: Scope) -> None:
         self._purged = {each: until for each, until in self._purged.items() if until > self.now}
         if len(self._purged) >= _MOST_RECENT_PURGES:
             scope = Scope(scope.tenant)
         self._purged[scope] = self.now + _PURGE_ECHO_S
-        return len(pages)
 
     def just_purged(self, owner: Owner) -> bool:
         """Whether a page that arrives from outside may have set out before a purge."""

@@ -33,6 +33,13 @@ class SlotUsage(NamedTuple):
     evictable: int
 
 
+class Census(NamedTuple):
+    """By `Tier.label`."""
+
+    by_priority: dict[str, dict[int, int]]  # Whole published pages, each in the fastest tier that has it.
+    by_tenant: dict[str, dict[str, int]]  # Slots.
+
+
 class KvCacheManager:
     """Decides which pages exist, where, for whom and for how long. It holds no bytes and reads no clock.
 
@@ -60,6 +67,7 @@ class KvCacheManager:
         if storage is None and len(plan.tiers) > 1:
             raise ValueError("a cache with a host or disk tier needs a storage to move its bytes")
         self.plan = plan
+        self.embargo = False  # While set, no page that lies only on disk is matched or exported.
         self._reuses = config.enable_block_reuse
         self._headroom_blocks = headroom_tokens // plan.tokens_per_block
         self._ledger = ledger = Ledger(
@@ -115,7 +123,10 @@ class KvCacheManager:
         if chain.tokens_per_block != self.plan.tokens_per_block:
             raise ValueError(f"the chain's blocks must have {self.plan.tokens_per_block} tokens")
         limit = len(chain) if max_tokens is None else max(0, min(len(chain), max_tokens))
-        return matching.match(self._ledger, self.plan.groups, chain, limit if self._reuses else 0)
+        hit = matching.match(self._ledger, self.plan.groups, chain, limit if self._reuses else 0)
+        if self.embargo and Tier.DISK in (tiers := hit.tiers()):
+            return self.match(chain, tiers.index(Tier.DISK) * chain.tokens_per_block)
+        return hit
 
     def acquire(
         self,
@@ -201,15 +212,34 @@ class KvCacheManager:
             return None
         return self._connection.fetch(chain, Owner(tenant_key(tenant), chain.root))
 
-    def purge(self, scope: Scope) -> int:
-        """Forget a scope's pages in every tier and in the connector. Returns how many the tiers held.
+    def purge(self, scopes: Collection[Scope]) -> int:
+        """Forget these scopes' pages in every tier and in the connector. Returns how many the tiers held.
 
-        Its open leases go on, and publish nothing more.
+        Their open leases go on, and publish nothing more.
         """
-        self._lessor.stop_storing(scope)
-        if self._connection is not None:
-            self._connection.purge(scope)
-        return self._ledger.purge(scope)
+        self._lessor.stop_storing(scopes)
+        for scope in scopes:
+            self._ledger.note_purge(scope)
+            if self._connection is not None:
+                self._connection.purge(scope)
+        return self.forget(scopes)
+
+    def forget(self, scopes: Collection[Scope]) -> int:
+        """Apply purges from before this cache started, which concern its tiers alone."""
+        return self._ledger.purge(scopes)
+
+    def census(self, tenants: Collection[str]) -> Census:
+        by_priority: dict[str, dict[int, int]] = {tier.label: {} for tier in self.plan.tiers}
+        for (tier, priority), pages in sorted((+self._ledger.events.pages).items()):
+            by_priority[tier.label][priority] = pages
+        by_tenant = {
+            tier.label: {
+                name: sum(p.shares.held[tenant_key(name)] if p.shares else p.total - p.free for p in pools)
+                for name in tenants
+            }
+            for tier, pools in self._ledger.pools.items()
+        }
+        return Census(by_priority, by_tenant)
 
     def usage(self) -> dict[Tier, SlotUsage]:
         return {
@@ -276,7 +306,7 @@ class KvCacheManager:
 
     def export_pages(self, keys: Sequence[Key]) -> Errand[PageBundle]:
         """Copy the leading blocks of `keys`, from any tier."""
-        return self._errands.add(self._errands.export(keys))
+        return self._errands.add(self._errands.export([] if self.embargo else keys))
 
     def import_pages(self, bundle: PageBundle, *, urgent: bool) -> Errand[int]:
         """The result is the blocks now held. Unless `urgent`, they displace no higher priority."""
@@ -306,7 +336,10 @@ class KvCacheManager:
         return runs
 
     def _match_keys(self, keys: Sequence[Key]) -> Hit:
-        return matching.match_keys(self._ledger, self.plan.groups, self.plan.tokens_per_block, keys)
+        hit = matching.match_keys(self._ledger, self.plan.groups, self.plan.tokens_per_block, keys)
+        if self.embargo and Tier.DISK in (tiers := hit.tiers()):
+            return self._match_keys(keys[: tiers.index(Tier.DISK)])
+        return hit
 
     def _record(self, page: Page) -> PageRecord:
         assert page.tier is not None

@@ -30,13 +30,19 @@ class Hit:
     miss_reason: Literal["new", "evicted"] | None = None
 
     def tiers(self) -> list[Tier]:
-        """For each block, the slowest tier that any of its pages lies in."""
-        tiers = [Tier.DEVICE] * blocks_for(self.tokens, self.chain.tokens_per_block)
+        """For each block, the slowest tier that any of its pages lies in.
+
+        A block that needs no page, behind a window or a state, counts as the next one that does.
+        """
+        slowest: list[Tier | None] = [None] * blocks_for(self.tokens, self.chain.tokens_per_block)
         for found in filter(None, self.found):
-            for block, page in (*enumerate(found.pages), (len(tiers) - 1, found.source)):
-                if page is not None and page.tier:
-                    tiers[block] = max(tiers[block], page.tier)
-        return tiers
+            for block, page in (*enumerate(found.pages), (len(slowest) - 1, found.source)):
+                if page is not None and page.tier is not None:
+                    slowest[block] = max(slowest[block] or Tier.DEVICE, page.tier)
+        tiers = [Tier.DEVICE]
+        for tier in reversed(slowest):
+            tiers.append(tiers[-1] if tier is None else tier)
+        return tiers[:0:-1]
 
 
 class _Search:

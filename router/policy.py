@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from math import inf
 from typing import Literal, NamedTuple, TypeVar
 
+from kvcache.groups import LayerGroup
 from kvcache.keys import Key, digest
 from kvcache.tiers import Tier
 from router.cost import Costs, busy_costs, typical_costs
@@ -20,6 +21,7 @@ _MAX_HOMES = 1 << 16
 _HOME_DISCOUNT = 0.9  # About the pull that pages have where they lie, when peers can fetch them.
 _FORGET_REPLICA_S = 60.0
 _DECODE_SAMPLES = 16  # The span of the running mean of decoding time.
+_ONE_GROUP = (LayerGroup("full", 1),)
 _NO_MATCH = Match()
 _DEVICE = Tier.DEVICE.label
 
@@ -64,13 +66,15 @@ class Router:
         policy: Policy = "cost",
         *,
         tokens_per_block: int,
-        groups: int = 1,
+        groups: Sequence[LayerGroup] = _ONE_GROUP,
         peer_fetch: bool = True,
     ) -> None:
         self._mirror = mirror
         self._policy = policy
         self._tokens_per_block = tokens_per_block
-        self._groups = groups
+        required = [(index, group) for index, group in enumerate(groups) if not group.optional]
+        self._chained = [index for index, group in required if group.reach_blocks(tokens_per_block) is None]
+        self._unchained = [(index, group) for index, group in required if index not in self._chained]
         self._peer_fetch = peer_fetch and policy == "cost"
         self._loads: dict[str, Load] = {}
         self._suspects: dict[str, float] = {}  # When each failed.
@@ -188,12 +192,26 @@ class Router:
                 load.hear(views.get(name), 1 / self._costs.get(name, typical).compute_s)
 
     def _match(self, keys: Sequence[Key]) -> dict[str, Match]:
-        """A block counts only where every layer group has its page."""
-        matches = self._mirror.match(keys)
-        for group in range(1, self._groups):
-            others = self._mirror.match(keys, group)
-            matches = {name: min(match, others[name]) for name, match in matches.items() if name in others}
+        """A prefix counts only where every required layer group can resume after it."""
+        matches = None
+        for index in self._chained:
+            found = self._mirror.match(keys, index)
+            matches = (
+                found if matches is None else {n: min(m, found[n]) for n, m in matches.items() if n in found}
+            )
+        if matches is None:
+            matches = dict.fromkeys(self._mirror.replicas, Match(len(keys)))
+        if self._unchained:
+            matches = {name: self._narrow(keys, name, match) for name, match in matches.items()}
         return matches
+
+    def _narrow(self, keys: Sequence[Key], replica: str, match: Match) -> Match:
+        blocks, size = match.blocks, self._tokens_per_block
+        while True:  # Serving a prefix does not imply serving a shorter one, so ask until all agree.
+            found = [self._mirror.resumable(keys[:blocks], *each, size, replica) for each in self._unchained]
+            if (least := min(found).blocks) == blocks:
+                return Match(*(min(blocks, max(counts)) for counts in zip(match, *found, strict=True)))
+            blocks = least
 
     def _offer(
         self,
@@ -222,9 +240,9 @@ class Router:
             delay_s = load.wait_s(now) + step_s + load.requests * compute_s
         if view := self._mirror.replicas.get(name):
             device = view.status.tiers[_DEVICE]
-            slots = (
-                prompt_tokens // size - hit_blocks + match.host_blocks + match.disk_blocks
-            ) * self._groups
+            slots = (prompt_tokens // size - hit_blocks + match.host_blocks + match.disk_blocks) * len(
+                self._chained
+            )
             evicts = slots > device.free
             batch = view.status.max_batch_size
             if load.requests >= batch or (load.requests and slots > device.free + device.evictable):

@@ -6,7 +6,6 @@ import secrets
 import threading
 import time
 from collections.abc import AsyncGenerator, Callable, Mapping
-from concurrent.futures import Future
 from typing import Any, TypeVar
 
 import torch
@@ -18,6 +17,7 @@ from actors.engine.intake import Intake
 from actors.engine.loop import EngineLoop
 from actors.engine.mailbox import Mailbox
 from actors.engine.planning import largest_batch, plan_for_layout, step_tokens
+from actors.engine.purging import Purger
 from actors.engine.scheduler import Limits, Scheduler
 from actors.engine.speed import StepClock
 from actors.models.checkpoint import Checkpoint
@@ -29,7 +29,8 @@ from kvcache.connector import Layout, load_connector
 from kvcache.errands import Errand, PageBundle
 from kvcache.events import Changes, PageRecord, SharedRetention, Snapshot
 from kvcache.groups import blocks_for
-from kvcache.keys import Key, Scope
+from kvcache.keys import Key
+from kvcache.manager import Census
 from kvcache.storage import TieredStorage
 from router.status import ReplicaStatus, Speeds, TierUsage
 
@@ -53,6 +54,7 @@ class EngineCore:
         shares: Mapping[str, float] | None = None,
     ) -> None:
         self._config = config
+        self._tenants = list(shares or [""])
         self._connector = load_connector(config.kv_cache.connector) if config.kv_cache.connector else None
         self.checkpoint = Checkpoint.open(config.model)
         layout = ModelLayout.of(self.checkpoint, config)
@@ -67,7 +69,7 @@ class EngineCore:
         self.info = ModelInfo(
             self._runner.fingerprint,
             plan.tokens_per_block,
-            len(plan.groups),
+            plan.groups,
             layout.vocab_size,
             plan.max_seq_len,
             self._runner.end_tokens,
@@ -105,6 +107,7 @@ class EngineCore:
         self._scheduler = Scheduler(self._cache, limits, replica_id)
         self._report()
         self._loop = EngineLoop(self._cache, self._scheduler, self._run, self._clock, awake, self._report)
+        self.purger = Purger(self._cache, self._scheduler, self._storage, self._loop.call, clustered)
         self._loop.start()
         self._closing = threading.Lock()
 
@@ -143,20 +146,8 @@ class EngineCore:
     async def prefetch(self, keys: list[Key], tier: Tier) -> int:
         return await self._ask(lambda: self._cache.prefetch(keys, tier))
 
-    async def purge(self, scope: Scope) -> int:
-        """Returns how many pages were held, once their files have been deleted."""
-        pages = await self._ask(lambda: self._scheduler.purge(scope))
-        deleted: Future[None] = Future()
-
-        def finish() -> None:
-            if self._storage.disk:
-                self._storage.disk.purge_foreign(scope)
-            if deleted.set_running_or_notify_cancel():
-                deleted.set_result(None)
-
-        self._storage.after_writes(finish)
-        await asyncio.wrap_future(deleted)
-        return pages
+    async def census(self) -> Census:
+        return await self._ask(lambda: self._cache.census(self._tenants))
 
     async def events(self, after_seq: int) -> list[CacheEvent] | None:
         return [] if after_seq == self.event_seq else await self._ask(lambda: self._cache.events(after_seq))

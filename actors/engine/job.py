@@ -80,4 +80,4 @@ class Job(ABC):
         for block, pair in enumerate(zip_longest(tiers, earlier, fillvalue=Tier.DEVICE)):
             source = "peer" if block in self.fetched or block in connected else max(pair).label
             tokens[source] += min(size, hit.tokens - block * size)
-        return CacheReport(replica, dict(tokens), hit.miss_reason)
+        return CacheReport(replica, dict(tokens), hit.miss_reason, self.policy.priority_cap)

@@ -64,12 +64,12 @@ class Scheduler:
         if job.strands[0].max_hit is None:
             job.fetch = self._cache.fetch(job.strands[0].chain, job.policy.tenant)
 
-    def purge(self, scope: Scope) -> int:
+    def purge(self, scopes: set[Scope]) -> int:
         """Requests that began before a purge finish, and leave nothing behind."""
         for job in (*self.running, *self.preempted, *self.waiting):
-            if scope.covers(Owner(tenant_key(job.policy.tenant), job.strands[0].chain.root)):
+            if Owner(tenant_key(job.policy.tenant), job.strands[0].chain.root).within(scopes):
                 job.stop_storing()
-        return self._cache.purge(scope)
+        return self._cache.purge(scopes)
 
     def cancel(self, job: Job) -> None:
         """Only between steps."""

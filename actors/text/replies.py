@@ -119,4 +119,7 @@ def total_report(reports: Sequence[CacheReport]) -> CacheReport:
         replica=reports[0].replica if reports else "",
         hit_tokens={source: sum(report.hit_tokens[source] for report in reports) for source in sources},
         miss_reason=next((report.miss_reason for report in reports if report.miss_reason), None),
+        priority_capped_at=max(
+            (r.priority_capped_at for r in reports if r.priority_capped_at is not None), default=None
+        ),
     )

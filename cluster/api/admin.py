@@ -11,14 +11,9 @@ from starlette.responses import Response
 
 from cluster.api.errors import ApiError
 from cluster.api.service import ClusterService
+from cluster.api.tenants import presented_key
 from cluster.api.transport import EventStream, event, json_response
 from kvcache.events import CacheEvent
-
-
-def presented_key(request: Request) -> bytes:
-    scheme, _, token = request.headers.get("authorization", "").partition(" ")
-    key = token.strip() if scheme.lower() == "bearer" else request.headers.get("x-api-key", "")
-    return key.encode("latin-1")  # The bytes as they were sent.
 
 
 def admin_router(service: ClusterService, admin_key: str | None, loopback: bool) -> APIRouter:

@@ -21,6 +21,7 @@ from cluster.api.endpoint import Endpoint, Served
 from cluster.api.errors import ApiError, anthropic_error, error_response, rerank_error
 from cluster.api.service import ClusterService
 from cluster.api.settings import ApiSettings, RerankSettings
+from cluster.api.tenants import Keyring, PublicPrefixes
 
 ENDPOINTS: tuple[Endpoint[Any], ...] = (
     Endpoint("/v1/completions", completions.CompletionBody, completions.complete),
@@ -34,6 +35,7 @@ ENDPOINTS: tuple[Endpoint[Any], ...] = (
     Endpoint("/detokenize", tokens.DetokenizeBody, tokens.detokenize),
     Endpoint("/v1/cache/lookup", cache.LookupBody, cache.lookup),
     Endpoint("/v1/cache/prefetch", cache.PrefetchBody, cache.prefetch),
+    Endpoint("/v1/cache/purge", cache.PurgeBody, cache.purge),
 )
 _SCHEMA_REF = "#/components/schemas/{model}"
 
@@ -58,10 +60,18 @@ def create_app(
     admin_key: str | None,
     loopback: bool,
 ) -> FastAPI:
-    """Blocks while the tokenizer loads. Raises ValueError if the rerank settings do not suit it."""
+    """Blocks while the tokenizer loads. Raises ValueError if the settings cannot be served."""
     tokenizer = Tokenizer.load(model_path)
     reranker = _reranker(tokenizer, settings.rerank)
-    served = Served(settings.served_model_name or model_name, service, tokenizer, reranker, settings.limits)
+    served = Served(
+        settings.served_model_name or model_name,
+        service,
+        tokenizer,
+        reranker,
+        settings.limits,
+        Keyring(settings.tenants),
+        PublicPrefixes(settings.public_prefixes, tokenizer),
+    )
 
     # The interactive documentation pages would load their scripts from the internet.
     app = _App(title="Saltern", docs_url=None, redoc_url=None)

@@ -1,4 +1,4 @@
-"""POST /v1/cache/lookup and /v1/cache/prefetch"""
+"""POST /v1/cache/lookup, /v1/cache/prefetch and /v1/cache/purge"""
 
 import asyncio
 from typing import Literal
@@ -7,12 +7,13 @@ from pydantic import ConfigDict
 from starlette.responses import Response
 
 from actors.options import NamespaceOptions
-from actors.requests import CachePolicy
+from actors.requests import CachePolicy, InvalidRequestError
 from actors.text.prompts import Prompt
 from actors.text.replies import CachedBlock
-from cluster.api.endpoint import Call
+from cluster.api.endpoint import Body, Call
 from cluster.api.tokens import PromptBody
 from cluster.api.transport import json_response
+from kvcache.keys import Scope, namespace_key, tenant_key
 from kvcache.tiers import Tier
 
 
@@ -22,6 +23,12 @@ class LookupBody(NamespaceOptions, PromptBody):
 
 class PrefetchBody(LookupBody):
     tier: Literal["device", "host"] = "device"
+
+
+class PurgeBody(NamespaceOptions, Body):
+    model_config = ConfigDict(extra="ignore")
+
+    all: bool = False
 
 
 async def _cacheable(call: Call, body: LookupBody) -> tuple[list[int], CachePolicy]:
@@ -42,3 +49,13 @@ async def prefetch(call: Call, body: PrefetchBody) -> Response:
     held = await call.served.service.prefetch(tokens, policy, Tier[body.tier.upper()])
     replicas = [{"id": name, "blocks": blocks} for name, blocks in held.items() if blocks]
     return json_response({"tier": body.tier, "replicas": replicas})
+
+
+async def purge(call: Call, body: PurgeBody) -> Response:
+    """Forget the caller's pages under one `cache_salt`, or all of them, everywhere."""
+    if body.all == (body.cache_salt is not None):
+        raise InvalidRequestError("cache_salt", 'give either a salt, or "all": true')
+    tenant, fingerprint = call.tenant.name, call.encoder.info.fingerprint
+    namespace = None if body.all else namespace_key(fingerprint, tenant, body.cache_salt)
+    pages = await call.served.service.purge(Scope(tenant_key(tenant), namespace))
+    return json_response({"replicas": [{"id": name, "pages": count} for name, count in pages.items()]})

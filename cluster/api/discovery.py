@@ -4,6 +4,7 @@ import time
 from typing import Any
 
 from fastapi import APIRouter
+from starlette.requests import Request
 from starlette.responses import Response
 
 from actors.requests import UnavailableError
@@ -33,11 +34,13 @@ def discovery_router(served: Served) -> APIRouter:
         return json_response({"status": "ok"})
 
     @router.get("/v1/models")
-    async def models() -> Response:
+    async def models(request: Request) -> Response:
+        served.keyring.identify(request)
         return json_response({"object": "list", "data": [await card()]})
 
     @router.get("/v1/models/{name:path}")
-    async def model(name: str) -> Response:
+    async def model(name: str, request: Request) -> Response:
+        served.keyring.identify(request)
         served.check_name(name)
         return json_response(await card())
 

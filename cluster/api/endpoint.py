@@ -19,7 +19,8 @@ from actors.text.tokenizer import Tokenizer
 from cluster.api.errors import ApiError, ErrorShape, error_response, openai_error
 from cluster.api.limits import check_sizes, parse_json, read_body
 from cluster.api.service import ClusterService
-from cluster.api.settings import Limits
+from cluster.api.settings import Limits, Tenant
+from cluster.api.tenants import Keyring, PublicPrefixes, within_terms
 from cluster.api.transport import while_connected
 
 _INLINE_PARSE_BYTES = 16 * 2**10  # Below this, parsing takes less time than a trip to a thread.
@@ -52,6 +53,8 @@ class Served:
     tokenizer: Tokenizer
     reranker: Reranker | None  # None if the default labels or question do not suit the model.
     limits: Limits
+    keyring: Keyring
+    public_prefixes: PublicPrefixes
 
     def check_name(self, name: str | None) -> None:
         if name and name != self.name:
@@ -65,11 +68,12 @@ class Call:
 
     served: Served
     encoder: Encoder
-    tenant: str = ""
+    tenant: Tenant
 
     def policy(self, options: NamespaceOptions, prompt: Prompt) -> CachePolicy:
         """Every route gets its cache policy here, once for each prompt. It may be called from any thread."""
-        return replace(cache_policy(options, prompt), tenant=self.tenant)
+        public = self.served.public_prefixes.length(prompt.tokens, self.encoder.info.tokens_per_block)
+        return within_terms(replace(cache_policy(options, prompt), public_tokens=public), self.tenant)
 
 
 B = TypeVar("B", bound=Body)
@@ -84,21 +88,22 @@ class Endpoint(Generic[B]):
 
     async def respond(self, served: Served, request: Request) -> Response:
         try:
+            tenant = served.keyring.identify(request)  # Before a byte of the body is read.
             data = await read_body(request, served.limits)
-            return await while_connected(request.receive, self._handle(served, data))
+            return await while_connected(request.receive, self._handle(served, tenant, data))
         except ClientDisconnect:
             return Response(status_code=_CLIENT_CLOSED)
         except Exception as error:
             return error_response(ApiError.of(error), self.error_shape)
 
-    async def _handle(self, served: Served, data: bytes) -> Response:
+    async def _handle(self, served: Served, tenant: Tenant, data: bytes) -> Response:
         if len(data) <= _INLINE_PARSE_BYTES:
             body = self._parse(data, served.limits)
         else:
             body = await asyncio.to_thread(self._parse, data, served.limits)
         served.check_name(body.model)
         await served.service.ready()
-        return await self.handler(Call(served, Encoder(served.tokenizer, served.service.info)), body)
+        return await self.handler(Call(served, Encoder(served.tokenizer, served.service.info), tenant), body)
 
     def _parse(self, data: bytes, limits: Limits) -> B:
         fields = parse_json(data, limits)
@@ -129,5 +134,6 @@ def cache_fields(usage: Usage) -> dict[str, Any]:
             "replica": report.replica or None,
             "hit_tokens": report.hit_tokens,
             "miss_reason": report.miss_reason,
-        },
+        }
+        | ({} if report.priority_capped_at is None else {"priority_capped_at": report.priority_capped_at}),
     }

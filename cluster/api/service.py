@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 from actors.requests import CachePolicy, TokenService
 from kvcache.events import CacheEvent, PageRecord
+from kvcache.keys import Scope
 from kvcache.tiers import Tier
 
 
@@ -23,6 +24,9 @@ class ClusterService(TokenService, Protocol):
 
     async def prefetch(self, tokens: list[int], policy: CachePolicy, tier: Tier) -> dict[str, int]:
         """Start raising those blocks to `tier`. Returns how many are held, by replica id."""
+
+    async def purge(self, scope: Scope) -> dict[str, int]:
+        """Forget a scope's pages everywhere. Returns how many, by the replicas that have already done so."""
 
     def events(self) -> AsyncGenerator[tuple[str, str, CacheEvent | None], None]:
         """(replica id, epoch, event) from now on. None marks a gap."""

@@ -3,6 +3,7 @@
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
 from kvcache.config import Settings, Size
+from kvcache.retention import MAX_PRIORITY, Priority
 
 
 class Limits(Settings):
@@ -50,7 +51,27 @@ class RerankSettings(Settings):
         return label
 
 
+class Tenant(Settings):
+    name: str = Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,62}$")
+    # The name of a variable. Narrower than it could be, so that a key written here by mistake is refused.
+    api_key_env: str = Field(pattern=r"^[A-Z_][A-Z0-9_]*$")
+    cache_share: float = Field(default=0.0, ge=0, le=1)
+    max_priority: Priority = MAX_PRIORITY
+
+
 class ApiSettings(Settings):
     served_model_name: str | None = Field(default=None, min_length=1)
     limits: Limits = Field(default_factory=Limits)
     rerank: RerankSettings = Field(default_factory=RerankSettings)
+    tenants: list[Tenant] = Field(default_factory=list, max_length=1024)
+    public_prefixes: list[str] = Field(default_factory=list, max_length=256)
+
+    @field_validator("tenants")
+    @classmethod
+    def _fit_together(cls, tenants: list[Tenant]) -> list[Tenant]:
+        names = [tenant.name for tenant in tenants]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise ValueError(f"two tenants are named {twice[0]!r}")
+        if (total := round(sum(tenant.cache_share for tenant in tenants), 9)) > 1:
+            raise ValueError(f"the cache shares add up to {total:g}, which is more than 1")
+        return tenants

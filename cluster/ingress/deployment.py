@@ -1,6 +1,7 @@
 """The HTTP routes as a deployment of Serve, for a cluster that Saltern did not start."""
 
 import asyncio
+import logging
 import os
 import sys
 from collections.abc import Iterator
@@ -16,10 +17,16 @@ from cluster.api.app import create_app
 from cluster.config import ClusterConfig
 from cluster.ingress.dispatcher import Dispatcher
 
+logger = logging.getLogger(__name__)
+
 
 def http_app(dispatcher: Dispatcher, config: ClusterConfig, *, loopback: bool) -> FastAPI:
     path = Checkpoint.open(config.model, weights=False).path
     admin_key = os.environ.get("SALTERN_ADMIN_KEY") or None
+    if not (loopback or config.tenants):
+        logger.warning(
+            "No tenants are configured, so anyone who can reach this server may use it and purge its cache."
+        )
     with _without_torch():
         return create_app(dispatcher, path, config.model_name, config, admin_key=admin_key, loopback=loopback)
 

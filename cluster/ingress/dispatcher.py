@@ -25,9 +25,10 @@ from actors.requests import (
 )
 from cluster.config import ClusterConfig
 from cluster.ingress.failover import Progress
+from cluster.ingress.purging import purge_everywhere
 from cluster.ingress.roster import Roster
 from kvcache.events import CacheEvent, PageRecord
-from kvcache.keys import Chain, namespace_key
+from kvcache.keys import Chain, Scope
 from kvcache.tiers import Tier
 from router.follower import Follower
 from router.index import IndexStore
@@ -160,10 +161,10 @@ class Dispatcher:
         return self._chain(tokens if self._config.kv_cache.enable_block_reuse else [], request.cache)
 
     def _chain(self, tokens: list[int], policy: CachePolicy) -> Chain:
-        info = self.info
-        return Chain(
-            namespace_key(info.fingerprint, policy.tenant, policy.salt), info.tokens_per_block, tokens
-        )
+        return policy.chain(self.info.fingerprint, self.info.tokens_per_block, tokens)
+
+    async def purge(self, scope: Scope) -> dict[str, int]:
+        return await purge_everywhere(scope, self._roster, self._index)
 
     async def describe(self) -> list[dict[str, Any]]:
         return list((await self._roster.ask(self._roster.serving(), "describe")).values())

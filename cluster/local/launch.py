@@ -12,6 +12,7 @@ import psutil
 import redis
 
 from actors.models.checkpoint import Checkpoint
+from cluster.api.tenants import Keyring
 from cluster.config import ClusterConfig
 from cluster.local.environment import make_folder, private_environment
 from cluster.local.preflight import preflight
@@ -23,6 +24,10 @@ def launch(config: ClusterConfig, host: str, port: int, say: Callable[[str], Non
     for number in STOP_SIGNALS:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # As nohup leaves it.
             signal.signal(number, signal.default_int_handler)
+    try:
+        Keyring(config.tenants)
+    except ValueError as error:
+        raise StartError(str(error)) from None
     with _listen(host, port) as listener:
         config = _with_absolute_paths(config)
         _check_redis(config.redis_url, say)

@@ -2,14 +2,18 @@
 
 import fcntl
 import os
+from collections.abc import Container
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
 from kvcache.keys import Scope
+from kvcache.purges import Purge, PurgeLog
 from kvcache.quota import MemoryPlan, file_bytes
-from kvcache.storage.files import MODEL_FOLDERS, PageFiles, files_in, model_folder_name
+from kvcache.storage.files import MODEL_FOLDERS, PageFiles, files_in, model_folder_name, private_opener
 from kvcache.transfers import PageHeader
+
+_PURGES = "purges"
 
 
 def _lock_folder(root: Path, fingerprint: str) -> tuple[Path, int]:
@@ -79,17 +83,33 @@ class DiskFolder:
             self.files.path_of(header.group, header.key).unlink()
             self._spare_bytes += file_bytes(self._page_bytes[header.group])
 
-    def purge_foreign(self, scope: Scope) -> None:
+    def purge_foreign(self, scopes: Container[Scope]) -> None:
         """A namespace belongs to one model, so only a whole tenant's purge can match another model's page."""
         kept = []
         for entry in self._foreign:
             with suppress(OSError):
-                if scope.covers(PageFiles.owner_of(entry[2])):
+                if PageFiles.owner_of(entry[2]).within(scopes):
                     entry[2].unlink()
                     self._spare_bytes += entry[1]
                     continue
             kept.append(entry)
         self._foreign = kept
+
+    def read_purges(self) -> tuple[PurgeLog, list[Purge]]:
+        """The purges that this folder has had, and those that the folders beside it have."""
+        logs = {}
+        for path in self.path.parent.glob(f"[0-9]*/{_PURGES}"):
+            with suppress(OSError):
+                logs[path.parent] = PurgeLog.decode(path.read_bytes())
+        return logs.pop(self.path, PurgeLog()), [purge for log in logs.values() for purge in log]
+
+    def write_purges(self, log: PurgeLog) -> None:
+        part = self.path / f"{_PURGES}.part"
+        with open(part, "wb", opener=private_opener) as file:
+            file.write(log.encode())
+            file.flush()
+            os.fsync(file.fileno())
+        part.replace(self.path / _PURGES)
 
     def close(self) -> None:
         os.close(self._lock)

@@ -26,7 +26,7 @@ def files_in(model_folder: Path) -> Iterator[Path]:
         yield from model_folder.glob(pattern)
 
 
-def _private(path: str, flags: int) -> int:
+def private_opener(path: str, flags: int) -> int:
     return os.open(path, flags | os.O_NOFOLLOW, 0o600)
 
 
@@ -47,7 +47,7 @@ class PageFiles:
             folder.mkdir(mode=0o700, exist_ok=True)
         part = path.with_suffix(f".{secrets.token_hex(4)}.part")
         try:
-            with open(part, "xb", opener=_private) as file:
+            with open(part, "xb", opener=private_opener) as file:
                 file.write(pagefile.encode_head(header, self._model, payload, time.time()))
                 file.write(payload)
             part.replace(path)
@@ -57,7 +57,7 @@ class PageFiles:
             raise
 
     def read(self, group: int, key: Key, payload: memoryview) -> Head:
-        with open(self.path_of(group, key), "rb", opener=_private) as file:
+        with open(self.path_of(group, key), "rb", opener=private_opener) as file:
             head = pagefile.decode_head(file.read(DISK_HEADER_BYTES), self._model, time.time())
             if file.readinto(payload) != payload.nbytes:
                 raise DamagedPageError("the file is cut short")
@@ -66,7 +66,7 @@ class PageFiles:
 
     def head(self, path: Path) -> Head:
         """Check all of a file but its payload."""
-        with open(path, "rb", buffering=0, opener=_private) as file:
+        with open(path, "rb", buffering=0, opener=private_opener) as file:
             head = pagefile.decode_head(file.read(pagefile.HEAD_BYTES), self._model, time.time())
             size = os.fstat(file.fileno()).st_size
         group = head.header.group
@@ -79,10 +79,10 @@ class PageFiles:
     @staticmethod
     def owner_of(path: Path) -> Owner:
         """Of any model's page."""
-        with open(path, "rb", buffering=0, opener=_private) as file:
+        with open(path, "rb", buffering=0, opener=private_opener) as file:
             return pagefile.decode_head(file.read(pagefile.HEAD_BYTES), None, time.time()).header.owner
 
     def rewrite(self, header: PageHeader, unix_time: float) -> None:
-        with open(self.path_of(header.group, header.key), "r+b", buffering=0, opener=_private) as file:
+        with open(self.path_of(header.group, header.key), "r+b", buffering=0, opener=private_opener) as file:
             file.seek(pagefile.RETENTION_OFFSET)
             file.write(pagefile.encode_retention(header.retention, unix_time))

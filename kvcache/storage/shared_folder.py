@@ -52,7 +52,7 @@ class SharedFolderConnector:
         self._readers = Lane("saltern-fetch", 4)
 
     def offer(self, wanted: Wanted) -> Future[int]:
-        if any(scope.covers(wanted.owner) for scope in list(self._purges)):
+        if wanted.owner.within(self._purges):
             wanted = wanted._replace(keys=[])
         return self._start(self._readers, lambda _: self._longest(wanted))
 

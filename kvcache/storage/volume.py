@@ -71,7 +71,7 @@ class Volume:
     def purge(self, scope: Scope) -> None:
         for file in self._list():
             with suppress(FileNotFoundError, DamagedPageError):
-                if scope.covers(PageFiles.owner_of(file.path)):
+                if PageFiles.owner_of(file.path).within({scope}):
                     file.path.unlink()
 
     def _list(self) -> Iterator[_File]:

@@ -2,6 +2,7 @@
 
 from typing import Protocol
 
+from kvcache.purges import Purge
 from router.records import Batch, Member, PageEntry, PageId, Position, Receipt
 
 
@@ -19,6 +20,9 @@ class IndexStore(Protocol):
 
     async def describe(self, pages: list[PageId]) -> list[PageEntry]:
         """Where pages lie and how they are retained. Changes nothing."""
+
+    async def purges(self, new: list[Purge], stamp: bytes) -> tuple[bytes, list[Purge] | None]:
+        """Add to the record of purges. Returns its stamp, and all of it unless that stamp was given."""
 
     async def leave(self, replica: str) -> None:
         """Forget a replica now, without waiting for its lease to end."""

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 
+from kvcache.purges import STAMP_BYTES, Purge, PurgeLog
 from router.ledger import Ledger
 from router.records import LEASE_S, Batch, Member, PageEntry, PageId, Position, Receipt
 
@@ -13,6 +14,8 @@ class EmbeddedStore:
     def __init__(self, *, lease_s: float = LEASE_S, clock: Callable[[], float] = time.monotonic) -> None:
         self._ledger = Ledger(lease_s)
         self._clock = clock
+        self._purges = PurgeLog()
+        self._stamp = b""
 
     async def publish(self, batch: Batch) -> Receipt:
         return self._ledger.publish(batch, self._clock())
@@ -25,6 +28,11 @@ class EmbeddedStore:
 
     async def describe(self, pages: list[PageId]) -> list[PageEntry]:
         return self._ledger.describe(pages, self._clock())
+
+    async def purges(self, new: list[Purge], stamp: bytes) -> tuple[bytes, list[Purge] | None]:
+        if self._purges.merge(new) or not self._stamp:
+            self._stamp = self._purges.encode()[:STAMP_BYTES]
+        return self._stamp, None if stamp == self._stamp else list(self._purges)
 
     async def leave(self, replica: str) -> None:
         self._ledger.leave(replica, self._clock())

@@ -9,6 +9,7 @@ from redis.asyncio import Redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
+from kvcache.purges import STAMP_BYTES, Purge, PurgeLog
 from kvcache.retention import DEFAULT_PRIORITY, Retention
 from kvcache.tiers import Tier
 from router.records import (
@@ -27,6 +28,8 @@ from router.records import (
 
 FORMAT_VERSION = 1
 _TIMEOUT_S = 2.0
+_PURGES_KEPT_S = 30 * 24 * 3600  # After the last replica has stopped reading them.
+_NO_PURGES = PurgeLog().encode()
 _NONE = -1  # In place of a priority or a time that is not set.
 _NOTE = struct.Struct(f"<B{PAGE_ID_BYTES}sbdd?")
 _RETENTION = struct.Struct("<bdd?")
@@ -85,6 +88,24 @@ class RedisStore:
                 tiers = {name.decode(): Tier(tier) for name, tier in holders}
                 entries.append(PageEntry(tiers, _unpack_retention(retention)))
         return entries
+
+    async def purges(self, new: list[Purge], stamp: bytes) -> tuple[bytes, list[Purge] | None]:
+        key = f"{self._prefix}purges"
+        if not new:
+            reads = self._redis.pipeline().getrange(key, 0, STAMP_BYTES - 1).expire(key, _PURGES_KEPT_S)
+            if ((await reads.execute())[0] or _NO_PURGES) == stamp:
+                return stamp, None
+
+        async def merge(transaction: Any) -> PurgeLog:
+            log = PurgeLog.decode(await transaction.get(key) or b"")
+            transaction.multi()
+            if log.merge(new):
+                transaction.set(key, log.encode(), ex=_PURGES_KEPT_S)
+            return log
+
+        log: Any = await self._redis.transaction(merge, key, value_from_callable=True)
+        current = log.encode()[:STAMP_BYTES]
+        return current, None if current == stamp else list(log)
 
     async def leave(self, replica: str) -> None:
         await self._run("leave", replica)

@@ -92,5 +92,6 @@ class EventReader:
                 assert old == (old_tier, event.priority if event.old_priority is None else event.old_priority)
             if event.kind != "removed":
                 self.pages[name] = event.tier, event.priority
+        assert +cache._ledger.events.pages == Counter(self.pages.values())
         held = cache.snapshot().pages
         assert self.pages == {(page.group, page.key): (page.tier, page.retention.priority) for page in held}

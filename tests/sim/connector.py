@@ -49,7 +49,7 @@ class FakeConnector:
         return [page for group in groups for page in group.pages]
 
     def purge(self, scope):
-        self.store = {name: page for name, page in self.store.items() if not scope.covers(page[0].owner)}
+        self.store = {name: page for name, page in self.store.items() if not page[0].owner.within({scope})}
 
     def load(self, pages):
         def fill():

@@ -94,7 +94,7 @@ class Simulation:
                 continue
             self.open[job] = request, Update()
             owner = Owner(tenant_key(request.cache.tenant), job.strands[0].chain.root)
-            self.purged = {scope: None for scope in self.purged if not scope.covers(owner)}
+            self.purged = {scope: None for scope in self.purged if not owner.within({scope})}
             if self.rng.random() < 0.02:
                 self.poisoned.add(job)
 
@@ -120,7 +120,7 @@ class Simulation:
             self.cache.flush()
         elif roll < 0.22:
             scope = Scope(tenant_key(policy.tenant), rng.choice([None, chain.root]))
-            self.seen["purged pages"] += self.scheduler.purge(scope)
+            self.seen["purged pages"] += self.scheduler.purge({scope})
             self.purged[scope] = None
         elif roll < 0.225:
             self.seen += self.scheduler.counters + Counter(self.cache.counters)
@@ -146,7 +146,7 @@ class Simulation:
         self.reader.check(self.cache)
         for scope in self.purged:
             pages = [page for tree in self.cache._ledger.trees for page in tree.pages.values()]
-            assert not any(scope.covers(page.owner) for page in pages), "a purged page came back"
+            assert not any(page.owner.within({scope}) for page in pages), "a purged page came back"
 
     def collect(self):
         changed, self.scheduler.changed = self.scheduler.changed, {}

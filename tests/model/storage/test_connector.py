@@ -81,7 +81,7 @@ def test_a_damaged_page_is_a_miss_and_is_replaced(tmp_path):
 def test_a_purge_deletes_the_tenants_files(tmp_path):
     fill(tmp_path, (P, None, {"tenant": "a"}), (P, None, {"tenant": "b"}))
     cache = connected(tmp_path)
-    cache.cache.purge(Scope(tenant_key("a")))
+    cache.cache.purge({Scope(tenant_key("a"))})
     cache.close()
     assert [connected(tmp_path).serve(P, tenant=tenant) for tenant in "ab"] == [0, 12]
 

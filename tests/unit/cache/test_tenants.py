@@ -50,9 +50,9 @@ def test_a_purge_reaches_every_tier_and_leaves_others_alone():
     ]
     for owner in owners:
         cache.store(prompt, **owner)
-    assert cache.cache.purge(Scope(tenant_key("a"), cache.chain([], **owners[0]).root)) == 3
+    assert cache.cache.purge({Scope(tenant_key("a"), cache.chain([], **owners[0]).root)}) == 3
     assert [cache.matched(prompt, **owner) for owner in owners] == [0, 12, 12, 12]
-    cache.cache.purge(Scope(tenant_key("a")))
+    cache.cache.purge({Scope(tenant_key("a"))})
     assert [cache.matched(prompt, **owner) for owner in owners] == [0, 0, 12, 0]
     assert {header.owner.tenant for header, _ in cache.storage.files.values()} <= {tenant_key("b")}
     assert cache.cache.match(cache.chain(prompt, **owners[0])).miss_reason == "new"
@@ -61,7 +61,7 @@ def test_a_purge_reaches_every_tier_and_leaves_others_alone():
 def test_a_lease_that_is_running_at_a_purge_goes_on_and_leaves_nothing():
     cache, prompt = Harness(), [*run_of(3), 1]
     lease = cache.compute(cache.open(prompt, tenant="a"), 4)
-    cache.cache.purge(Scope(tenant_key("a")))
+    cache.cache.purge({Scope(tenant_key("a"))})
     cache.compute(lease, 13).release()
     assert (cache.matched(prompt, tenant="a"), cache.cache.usage()[Tier.DEVICE].free) == (0, 8)
 
@@ -71,7 +71,7 @@ def test_pages_that_left_a_peer_before_a_purge_are_not_taken_in():
     cache.store(prompt, tenant="a")
     export = cache.cache.export_pages(cache.chain(prompt, tenant="a").keys)
     cache.wait()
-    cache.cache.purge(Scope(tenant_key("a")))
+    cache.cache.purge({Scope(tenant_key("a"))})
     arrival = cache.cache.import_pages(export.result, urgent=True)
     cache.wait()
     assert (len(export.result), arrival.result) == (2, 0)

@@ -3,7 +3,7 @@ from collections import Counter, deque
 
 import pytest
 
-from kvcache import Tier
+from kvcache import LayerGroup, StateGroup, Tier, WindowGroup
 from router.policy import Fetch
 from router.records import REMOVED
 from router.status import Speeds
@@ -11,6 +11,7 @@ from tests.sim.cluster_parts import status
 from tests.unit.router.kit import Ingress, keys_of
 
 P = keys_of(64)
+FULL, WINDOW, STATE = LayerGroup("full", 1), WindowGroup("window", 1, 33), StateGroup("state", 1)
 
 
 def speeds(compute=500.0, **loads):
@@ -121,12 +122,31 @@ def test_a_full_replica_costs_the_wait_for_a_request_to_end(full):
 
 
 def test_a_hit_needs_every_layer_group():
-    ingress = Ingress(groups=2, peer_fetch=False)
+    ingress = Ingress(groups=[FULL, FULL], peer_fetch=False)
     ingress.store("a", P)
     ingress.store("b", P[:20])
     ingress.store("b", P[:10], group=1)
     route = ingress.route(P)
     assert (route.replicas[0], route.hit_blocks) == ("b", 10)
+
+
+@pytest.mark.parametrize(
+    ("groups", "held", "blocks"),
+    [
+        ([WINDOW, FULL], [[8, 9, 38, 39], range(50)], 40),
+        ([WINDOW, FULL], [[8, 9, 39], range(50)], 10),
+        ([WINDOW], [[38, 39, 45]], 40),
+        ([FULL, STATE], [range(30), [9, 19, 39]], 20),
+        ([FULL, WINDOW, STATE], [range(64), [8, 9, 28, 29], [9, 19, 39]], 10),
+        ([FULL, LayerGroup("draft", 1, optional=True)], [range(30), []], 30),
+    ],
+)
+def test_a_hit_ends_where_windows_and_states_can_resume(groups, held, blocks):
+    ingress = Ingress(groups=groups, peer_fetch=False)
+    for group, its_blocks in enumerate(held):
+        ingress.store("b", [P[block] for block in its_blocks], group=group)
+    route = ingress.route(P)
+    assert (route.replicas[0], route.hit_blocks) == ("b", blocks)
 
 
 def test_a_failed_replica_ranks_last_and_is_no_peer_until_it_is_heard_again():

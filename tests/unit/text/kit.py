@@ -51,7 +51,7 @@ def sentence_piece():
 
 @cache
 def encoder():
-    info = ModelInfo("tiny", 4, 1, len(byte_level()), 256, frozenset({EOS}), {})
+    info = ModelInfo("tiny", 4, (), len(byte_level()), 256, frozenset({EOS}), {})
     return Encoder(Tokenizer(byte_level()), info)
 
 
@@ -124,6 +124,9 @@ class Scripted:
         return updates
 
     async def lookup(self, tokens, policy):
+        return {}
+
+    async def purge(self, scope):
         return {}
 
     async def prefetch(self, tokens, policy, tier):

@@ -32,6 +32,8 @@ RETENTION, RANGES = "kv_cache_retention_config", "token_range_retention_configs"
 def valid(path):
     (fields,) = (endpoint.body.model_fields for endpoint in ENDPOINTS if endpoint.path == path)
     body = {name: value for name, value in VALID.items() if name in fields}
+    if "all" in fields:
+        return {"all": True}
     return {"prompt": "the cat"} if "prompt" in body else body
 
 
