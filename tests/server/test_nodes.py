@@ -1,6 +1,7 @@
 """Four replicas on two worker nodes, two ingress replicas and a real Redis. The last tests shrink it."""
 
 import itertools
+import re
 import signal
 import threading
 import time
@@ -194,12 +195,14 @@ def test_redis_and_the_ingress_level_off_under_distinct_prompts_and_salts(cluste
     assert late_memory < early_memory + 16 * 2**20
 
 
-def test_a_seeded_stream_outlives_its_replica_while_a_stop_string_is_half_matched(cluster, client):
+def test_a_seeded_stream_under_a_schema_outlives_its_replica_with_a_stop_string_half_matched(cluster, client):
     """The stop string begins early in the answer and ends late, so the kill falls inside it."""
-    letters = {str(token): 100 for token in range(67, 93)}
-    options = {"temperature": 1.0, "seed": 7, "logit_bias": letters, "cache_store": False}
+    schema = {"type": "array", "items": {"type": "string", "pattern": "^[a-z]{9}$"}, "minItems": 100}
+    options = {"temperature": 1.0, "seed": 7, "ignore_eos": False, "cache_store": False}
+    options["response_format"] = {"type": "json_schema", "json_schema": {"schema": schema}}
     tokens = prompt("failover", 100)
     text = client.complete(tokens, 1100, **options).text
+    assert re.match(r'\[("[a-z]{9}", ?){80}', text)
     options["stop"] = text[20:1000]
     unbroken = Answer.of(list(client.stream(tokens, 1100, **options)))
     assert (unbroken.text, unbroken.finish) == (text[:20], "stop")
