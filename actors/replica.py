@@ -1,10 +1,12 @@
 """One engine as a replica of Ray Serve. Importing this loads no torch, so that an ingress can name it."""
 
 import asyncio
+import logging
 import math
 import os
+import time
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
@@ -14,6 +16,7 @@ from ray import serve
 from actors.coalescing import coalesced
 from actors.config import EngineConfig
 from actors.index import IndexAddress, open_index
+from actors.meter import Meter, Reading, Ticket, Totals
 from actors.peers import PeerFetch, Peers
 from actors.requests import (
     InvalidRequestError,
@@ -24,9 +27,11 @@ from actors.requests import (
     UnavailableError,
     Update,
 )
+from actors.tracing import REQUEST_ID, log_request_ids
 from kvcache.errands import PageBundle
 from kvcache.events import CacheEvent, Changes, PageRecord, SharedRetention, Snapshot
 from kvcache.keys import Key
+from kvcache.manager import Census
 from kvcache.purges import Purge
 from kvcache.tiers import Tier
 from router.pinning import PinnedHandle
@@ -34,14 +39,19 @@ from router.publisher import Publisher
 from router.purges import PurgeSync
 from router.status import ReplicaStatus
 
+logger = logging.getLogger(__name__)
+
 # A message costs about a millisecond of processor time, so each stream sends less often as streams multiply.
 _GAP_PER_STREAM_S = 0.02
 _LONGEST_GAP_S = 0.2
+_CENSUS_WAIT_S = 1.0
 
 
 class Greeting(NamedTuple):
     info: ModelInfo
     replicas: int  # How many the deployment is meant to have.
+    model: str = ""
+    has_served: bool = False
 
 
 class EventPage(NamedTuple):
@@ -54,6 +64,7 @@ class Replica:
     async def __init__(self, config: EngineConfig, index: IndexAddress, shares: dict[str, float]) -> None:  # type: ignore[misc]
         from actors.engine.core import EngineCore
 
+        log_request_ids()
         context = serve.get_replica_context()
         self._id: str = context.replica_id.unique_id
         neighbours = _replicas_on_host(context.world_size)
@@ -63,6 +74,10 @@ class Replica:
         siblings = PinnedHandle(serve.get_deployment_handle(context.deployment, context.app_name))
         self._peers = Peers(self._engine, siblings, self._id)
         self._streams = 0
+        self._model = config.model
+        self._totals = Totals()
+        self._census = Census({}, {})
+        self._counting: asyncio.Task[None] | None = None
         self._index = open_index(index, context.app_name)
         purges = PurgeSync(self._index, self._engine.purger)
         await purges.once()  # Until it succeeds, what was restored from disk is not served.
@@ -84,21 +99,31 @@ class Replica:
 
     async def greet(self) -> Greeting:
         self._engine.check_health()
-        return Greeting(self._engine.info, serve.get_replica_context().world_size)
+        replicas = serve.get_replica_context().world_size
+        return Greeting(self._engine.info, replicas, self._model, bool(self._totals.outcomes))
 
     async def stream(
-        self, request: Request, fetch: PeerFetch | None
+        self, request: Request, fetch: PeerFetch | None, ticket: Ticket
     ) -> AsyncGenerator[Update | Exception, None]:
         """A refusal travels as a value: Serve would log a raised one as a crash, and wrap it in its own."""
+        REQUEST_ID.set(ticket.request_id)
+        meter = Meter(self._totals, request, ticket, time.monotonic())
         self._streams += 1
         try:
             fetched = await self._peers.fetch(fetch) if fetch else range(0)
             async with aclosing(self._engine.stream(request, fetched=fetched)) as updates:
                 async for update in coalesced(updates, self._gap_s):
+                    meter.record(update, time.monotonic())
                     yield update
-        except (InvalidRequestError, QueueFullError, RequestFailedError, UnavailableError) as error:
+        except (InvalidRequestError, QueueFullError) as error:
+            meter.end("refused", time.monotonic())
+            yield error
+        except (RequestFailedError, UnavailableError) as error:
+            logger.warning("The request failed on replica %s: %s.", self._id, error)
+            meter.end("failed", time.monotonic())
             yield error
         finally:
+            meter.end("closed", time.monotonic())
             self._streams -= 1
 
     def _gap_s(self) -> float:
@@ -107,6 +132,17 @@ class Replica:
     async def describe(self) -> dict[str, Any]:
         node = ray.get_runtime_context().get_node_id()
         return {"id": self._id, "node": node, "pid": os.getpid(), **asdict(self.status())}
+
+    async def reading(self) -> Reading:
+        """A census waits for the end of a step. If that is long, the last one has to do."""
+        if self._counting is None or self._counting.done():
+            self._counting = asyncio.create_task(self._take_census())
+        await asyncio.wait([self._counting], timeout=_CENSUS_WAIT_S)
+        return Reading(self._id, self.status(), self._census, self._totals)
+
+    async def _take_census(self) -> None:
+        with suppress(UnavailableError):
+            self._census = await self._engine.census()
 
     async def lookup(self, keys: list[Key]) -> list[PageRecord]:
         return await self._engine.lookup(keys)
@@ -163,5 +199,6 @@ def _replicas_on_host(replicas: int) -> int:
     room = [(node["NodeManagerHostname"], node["Resources"].get(resource, 0)) for node in nodes]
     here = sum(amount for host, amount in room if host == own_host)
     if resource == "GPU":  # Scaling may fill every GPU later, and the first replica keeps what it takes.
-        return max(1, int(here) if len({host for host, _ in room}) > 1 else replicas)
-    return max(1, math.ceil(replicas * here / max(1, sum(amount for _, amount in room))))
+        return max(1, int(here) if len({host for host, _ in room}) > 1 else min(replicas, int(here)))
+    spread = math.ceil(replicas * here / max(1, sum(amount for _, amount in room)))
+    return max(1, min(spread, int(here)))  # The other hosts may not have joined yet.

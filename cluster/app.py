@@ -1,5 +1,6 @@
 """The Ray Serve application. `serve deploy` and `serve run` take `cluster.app:build`."""
 
+import os
 import shutil
 from typing import Any
 
@@ -26,12 +27,14 @@ _NO_LIMIT = 1_000_000
 
 def build(args: dict[str, Any]) -> Application:
     """`args` holds the same settings as the file of `saltern serve --config`."""
-    config = load_config(overrides=args)
+    # Serve shows `args` to whoever asks for its status, and the URL may hold a password.
+    config = load_config(overrides={"redis_url": os.environ.get("SALTERN_REDIS_URL") or None, **args})
     replicas, index = bind_replicas(config, on_gpu=_wants_gpu(config))
     ingress = _deployment(
         serve.ingress()(Ingress),
         INGRESS,
         num_replicas=config.ingress_replicas,
+        max_surge_percent=100,  # It needs no resources, so its successor can always start first.
         graceful_shutdown_timeout_s=config.drain_timeout_s,
     )
     application: Application = ingress.bind(config, replicas, index)

@@ -81,12 +81,29 @@ def plan(model: _Model = None, config: _Config = None, replicas: _Replicas = Non
     settings = _settings(config, model=model, replicas=replicas)
 
     from actors.engine.planning import plan_memory_for
-
     from cluster.plan import describe_plan
 
     with _refusing(ValueError):
         memory = plan_memory_for(settings.engine(), replicas_on_host=settings.replicas)
     Console(markup=False, highlight=False).print(describe_plan(settings.model, memory))
+
+
+@app.command()
+def status(
+    url: Annotated[str, typer.Option(help="A running server.")] = "http://127.0.0.1:8000",
+    admin_key: Annotated[str | None, typer.Option(envvar="SALTERN_ADMIN_KEY", metavar="KEY")] = None,
+    as_json: _Json = False,
+) -> None:
+    """Print a running cluster's replicas, tiers, hits and tenants. Exits 1 if no replica serves."""
+    from cluster.monitoring.status import StatusError, describe_status, fetch_status
+
+    with _refusing(StatusError):
+        found = fetch_status(url, admin_key)
+    if as_json:
+        typer.echo(json.dumps(found, indent=2))
+    else:
+        Console(markup=False, highlight=False).print(describe_status(found))
+    raise typer.Exit(0 if found["replicas"] else 1)
 
 
 @app.command()

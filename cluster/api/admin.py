@@ -1,7 +1,7 @@
 """GET /admin/cluster and /admin/events, and who may read them."""
 
 import hmac
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from typing import Any
 
@@ -16,7 +16,7 @@ from cluster.api.transport import EventStream, event, json_response
 from kvcache.events import CacheEvent
 
 
-def admin_router(service: ClusterService, admin_key: str | None, loopback: bool) -> APIRouter:
+def admin_guard(admin_key: str | None, loopback: bool) -> Callable[[Request], Awaitable[None]]:
     async def authorize(request: Request) -> None:
         if admin_key:
             if not hmac.compare_digest(presented_key(request), admin_key.encode("utf-8", "surrogateescape")):
@@ -24,7 +24,11 @@ def admin_router(service: ClusterService, admin_key: str | None, loopback: bool)
         elif not loopback:
             raise ApiError(401, "set SALTERN_ADMIN_KEY to use /admin on a server that is not on loopback")
 
-    router = APIRouter(prefix="/admin", dependencies=[Depends(authorize)])
+    return authorize
+
+
+def admin_router(service: ClusterService, admin_key: str | None, loopback: bool) -> APIRouter:
+    router = APIRouter(prefix="/admin", dependencies=[Depends(admin_guard(admin_key, loopback))])
 
     @router.get("/cluster")
     async def cluster() -> Response:

@@ -12,6 +12,7 @@ from typing import Any
 from ray.serve.handle import DeploymentHandle
 
 from actors.index import IndexAddress, open_index
+from actors.meter import Reading, Ticket
 from actors.peers import PeerFetch
 from actors.requests import (
     CachePolicy,
@@ -23,10 +24,11 @@ from actors.requests import (
     UnavailableError,
     Update,
 )
+from actors.tracing import REQUEST_ID
 from cluster.config import ClusterConfig
 from cluster.ingress.failover import Progress
 from cluster.ingress.purging import purge_everywhere
-from cluster.ingress.roster import Roster
+from cluster.ingress.roster import POLL_S, Roster
 from kvcache.events import CacheEvent, PageRecord
 from kvcache.keys import Chain, Scope
 from kvcache.tiers import Tier
@@ -63,7 +65,13 @@ class Dispatcher:
     def connect(
         cls, config: ClusterConfig, replicas: DeploymentHandle[Any], index: IndexAddress
     ) -> "Dispatcher":
-        return cls(config, Roster(PinnedHandle(replicas)), open_index(index, replicas.app_name))
+        return cls(config, Roster(PinnedHandle(replicas), config.model), open_index(index, replicas.app_name))
+
+    async def settle(self) -> None:
+        """Wait while there are replicas and none of them can be used yet."""
+        await asyncio.sleep(POLL_S)
+        while self._roster.handle.replicas() and not self._roster.serving():
+            await asyncio.sleep(POLL_S)
 
     async def close(self) -> None:
         for task in self._tasks:
@@ -87,13 +95,14 @@ class Dispatcher:
         progress = Progress(request, self._config.max_failovers)
         chain = self._reusable_chain(request)
         full: set[str] = set()
-        refused_calls = 0
+        refused_calls, arrived = 0, time.monotonic()
         while refused_calls < _MAX_REFUSED_CALLS:
             await self._roster.wait_for_any(_REPLACEMENT_WAIT_S if progress.begun else 0)
             router, route = self._route(request, chain, full)
             replica = route.replicas[0]
+            ticket = self._ticket(route, chain, progress, time.monotonic() - arrived)
             try:
-                async with aclosing(self._run(progress.remainder(), chain, route)) as updates:
+                async with aclosing(self._run(progress.remainder(), chain, route, ticket)) as updates:
                     async for update in updates:
                         router.first_token(route, time.monotonic())
                         yield progress.record(update)
@@ -140,12 +149,21 @@ class Dispatcher:
             hint=chain.root + hint.encode("utf-8", "surrogatepass") if hint else None,
         )
 
-    async def _run(self, request: Request, chain: Chain, route: Route) -> AsyncGenerator[Update, None]:
+    def _ticket(self, route: Route, chain: Chain, progress: Progress, age_s: float) -> Ticket:
+        blocks = route.fetch.blocks.stop if route.fetch else route.hit_blocks
+        predicted = min(blocks * chain.tokens_per_block, max(0, len(chain) - 1))
+        return Ticket(
+            REQUEST_ID.get(), age_s, predicted, route.routed_away, progress.losses > 0, progress.reported
+        )
+
+    async def _run(
+        self, request: Request, chain: Chain, route: Route, ticket: Ticket
+    ) -> AsyncGenerator[Update, None]:
         """One attempt, on the route's first replica."""
         replica, fetch = route.replicas[0], None
         if route.fetch:
             fetch = PeerFetch(route.fetch.peer, chain.root, chain.keys[: route.fetch.blocks.stop])
-        async with aclosing(self._roster.stream(replica, request, fetch)) as updates:
+        async with aclosing(self._roster.stream(replica, request, fetch, ticket)) as updates:
             async for update in updates:
                 if route.routed_away and update.report and update.report.miss_reason:
                     update.report = replace(update.report, miss_reason="routed_away")
@@ -168,6 +186,11 @@ class Dispatcher:
 
     async def describe(self) -> list[dict[str, Any]]:
         return list((await self._roster.ask(self._roster.serving(), "describe")).values())
+
+    async def readings(self) -> list[Reading]:
+        found: dict[str, Reading] = await self._roster.ask(self._roster.serving(), "reading")
+        lags = {replica: time.monotonic() - view.status_at for replica, view in self._mirror.replicas.items()}
+        return [reading._replace(index_lag_s=lags.get(replica)) for replica, reading in found.items()]
 
     async def lookup(self, tokens: list[int], policy: CachePolicy) -> dict[str, list[PageRecord]]:
         held = await self._roster.ask(self._roster.serving(), "lookup", self._chain(tokens, policy).keys)

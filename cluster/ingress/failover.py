@@ -11,24 +11,24 @@ class Progress:
         self._request = request
         self._max_failovers = max_failovers
         self._tokens: list[int] = []
-        self._reported = False
+        self.reported = False
 
     @property
     def begun(self) -> bool:
         """A replica has had the request, so the client is better served by waiting than by a refusal."""
-        return self._reported or self.losses > 0
+        return self.reported or self.losses > 0
 
     def remainder(self) -> Request:
         request = self._request
-        if not self._reported or not isinstance(request, GenerateRequest):
+        if not self.reported or not isinstance(request, GenerateRequest):
             return request
         return replace(request, generated=(*request.generated, *self._tokens), prompt_logprobs=None)
 
     def record(self, update: Update) -> Update:
         """The update as the client should see it. The first replica's account of the prompt stands."""
-        if self._reported:
+        if self.reported:
             update.report = None
-        self._reported = True
+        self.reported = True
         self._tokens += update.tokens
         return update
 

@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing
 from typing import Any
 
+from actors.meter import Ticket
 from actors.peers import PeerFetch
 from actors.replica import Greeting
 from actors.requests import ModelInfo, Request, UnavailableError, Update
@@ -17,10 +18,11 @@ _SILENCE_S = 10.0
 
 
 class Roster:
-    def __init__(self, handle: PinnedHandle) -> None:
+    def __init__(self, handle: PinnedHandle, model: str = "") -> None:
         self.handle = handle
+        self._model = model
         self.info: ModelInfo | None = None
-        self.started = False  # All replicas have been up at once.
+        self.started = False  # All replicas have been up at once, or the cluster served before this ingress.
         self._greeted: set[str] = set()
 
     def serving(self) -> list[str]:
@@ -35,10 +37,12 @@ class Roster:
             running = self.handle.replicas()
             self._greeted.intersection_update(running)
             greetings: dict[str, Greeting] = await self.ask(set(running) - self._greeted, "greet")
+            # In an update to another model, the other one's replicas would misread this ingress's tokens.
+            greetings = {replica: each for replica, each in greetings.items() if each.model == self._model}
             self._greeted.update(greetings)
             for greeting in greetings.values():
                 self.info = greeting.info
-                self.started |= len(self._greeted) >= greeting.replicas
+                self.started |= greeting.has_served or len(self._greeted) >= greeting.replicas
             await asyncio.sleep(POLL_S)
 
     async def wait_for_any(self, timeout_s: float) -> None:
@@ -63,9 +67,9 @@ class Roster:
         return dict(sorted(answers.items()))
 
     async def stream(
-        self, replica: str, request: Request, fetch: PeerFetch | None
+        self, replica: str, request: Request, fetch: PeerFetch | None, ticket: Ticket
     ) -> AsyncGenerator[Update, None]:
-        async with aclosing(self.handle.stream(replica, "stream", request, fetch)) as updates:
+        async with aclosing(self.handle.stream(replica, "stream", request, fetch, ticket)) as updates:
             while (update := await self._next(replica, updates)) is not None:
                 if isinstance(update, Exception):
                     raise update

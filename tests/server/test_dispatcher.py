@@ -44,7 +44,7 @@ class Wire:
             raise self.faults[replica] or await asyncio.Future()
         return await getattr(self.engines[replica], method)(*args)
 
-    async def stream(self, replica, method, request, fetch):
+    async def stream(self, replica, method, request, fetch, ticket):
         self.calls.append(replica)
         if self.faults.get(replica):
             yield self.faults[replica]

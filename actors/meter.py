@@ -1,0 +1,122 @@
+"""What a replica counts of its requests.
+
+An ingress keeps no counts. It sends what only it knows along with each call, so every ingress reports the
+same totals, and none are lost with it.
+"""
+
+from bisect import bisect_left
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from actors.requests import CacheReport, Request, ScoreRequest, Update
+from kvcache.manager import Census
+from router.status import ReplicaStatus
+
+BUCKETS_S = (
+    *(0.001, 0.0025, 0.005, 0.01, 0.015, 0.025, 0.04, 0.06, 0.1, 0.15, 0.25, 0.4, 0.6),
+    *(1.0, 1.5, 2.5, 4.0, 6.0, 10.0, 15.0, 25.0, 40.0, 60.0, 120.0, 300.0, 600.0, 1800.0),
+)
+
+Outcome = Literal["stop", "length", "closed", "refused", "failed"]
+
+
+class Ticket(NamedTuple):
+    """What the ingress knows of one attempt at a request."""
+
+    request_id: str = ""
+    age_s: float = 0.0  # A duration, since the hosts' clocks may differ.
+    predicted_tokens: int = 0
+    routed_away: bool = False
+    failover: bool = False  # The attempt before this one lost its replica.
+    resumed: bool = False  # Another replica has already counted the prompt and the first token.
+
+
+@dataclass(slots=True)
+class Histogram:
+    counts: list[int] = field(default_factory=lambda: [0] * (len(BUCKETS_S) + 1))  # Not cumulative.
+    sum_s: float = 0.0
+
+    def add(self, seconds: float, times: int = 1) -> None:
+        self.counts[bisect_left(BUCKETS_S, seconds)] += times
+        self.sum_s += seconds * times
+
+
+@dataclass(slots=True)
+class Totals:
+    """Since the replica started."""
+
+    prompt_tokens: Counter[str] = field(default_factory=Counter)  # By tenant.
+    hit_tokens: Counter[tuple[str, str]] = field(default_factory=Counter)  # By tenant and tier.
+    misses: Counter[str] = field(default_factory=Counter)  # Requests, by reason.
+    outcomes: Counter[str] = field(default_factory=Counter)
+    generation_tokens: int = 0
+    predicted_tokens: int = 0
+    mispredicted_tokens: Counter[str] = field(default_factory=lambda: Counter(over=0, under=0))
+    failovers: int = 0
+    first_token: Histogram = field(default_factory=Histogram)
+    inter_token: Histogram = field(default_factory=Histogram)
+    end_to_end: Histogram = field(default_factory=Histogram)
+
+
+class Reading(NamedTuple):
+    """All that is known of one replica at a scrape."""
+
+    replica: str
+    status: ReplicaStatus
+    census: Census
+    totals: Totals
+    index_lag_s: float | None = None  # Added by the ingress. None: the index has not shown it this replica.
+
+
+class Meter:
+    """Adds one attempt to the totals."""
+
+    def __init__(self, totals: Totals, request: Request, ticket: Ticket, now: float) -> None:
+        self._totals = totals
+        self._request = request
+        self._ticket = ticket
+        self._began = now - ticket.age_s
+        self._updated: float | None = None
+        self._outcome: Outcome | None = None
+        totals.failovers += ticket.failover
+
+    def record(self, update: Update, now: float) -> None:
+        totals = self._totals
+        totals.generation_tokens += len(update.tokens) + sum(len(beam.tokens) for beam in update.beams)
+        if self._updated is None:
+            if not self._ticket.resumed:
+                totals.first_token.add(now - self._began)
+                if update.report:
+                    self._record_prompt(update.report)
+        elif update.tokens:
+            totals.inter_token.add((now - self._updated) / len(update.tokens), len(update.tokens))
+        self._updated = now
+        if update.finish:
+            self.end(update.finish, now)
+
+    def end(self, outcome: Outcome, now: float) -> None:
+        """Only the first call counts."""
+        if self._outcome is None:
+            self._outcome = outcome
+            self._totals.outcomes[outcome] += 1
+            if self._updated is not None and outcome != "failed":
+                self._totals.end_to_end.add(now - self._began)
+
+    def _record_prompt(self, report: CacheReport) -> None:
+        totals, ticket, tenant = self._totals, self._ticket, self._request.cache.tenant
+        totals.prompt_tokens[tenant] += _prompt_tokens(self._request)
+        for tier, tokens in report.hit_tokens.items():
+            totals.hit_tokens[tenant, tier] += tokens
+        if report.miss_reason:
+            totals.misses["routed_away" if ticket.routed_away else report.miss_reason] += 1
+        totals.predicted_tokens += ticket.predicted_tokens
+        excess = ticket.predicted_tokens - report.cached_tokens
+        totals.mispredicted_tokens["over" if excess > 0 else "under"] += abs(excess)
+
+
+def _prompt_tokens(request: Request) -> int:
+    if isinstance(request, ScoreRequest):
+        queries = len(request.items) if request.item_first else 1
+        return queries * len(request.query) + sum(map(len, request.items))
+    return len(request.prompt)

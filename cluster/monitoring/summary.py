@@ -1,0 +1,57 @@
+"""The body of /admin/status, which the page and `saltern status` show."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from actors.meter import BUCKETS_S, Reading
+from cluster.api.settings import Tenant
+
+
+def summarize(model_name: str, tenants: Sequence[Tenant], readings: Sequence[Reading]) -> dict[str, Any]:
+    return {
+        "model": model_name,
+        "latency_bounds_s": BUCKETS_S,
+        "replicas": [_replica(reading) for reading in readings],
+        "tenants": [_tenant(tenant, readings) for tenant in tenants],
+    }
+
+
+def _replica(reading: Reading) -> dict[str, Any]:
+    status, totals = reading.status, reading.totals
+    hit_tokens: Counter[str] = Counter()
+    for (_, tier), tokens in totals.hit_tokens.items():
+        hit_tokens[tier] += tokens
+    return {
+        "id": reading.replica,
+        "running": status.running,
+        "waiting": status.waiting,
+        "index_lag_s": reading.index_lag_s,
+        "tiers": {
+            tier: asdict(usage) | {"pages_by_priority": reading.census.by_priority.get(tier, {})}
+            for tier, usage in status.tiers.items()
+        },
+        "prompt_tokens": totals.prompt_tokens.total(),
+        "generation_tokens": totals.generation_tokens,
+        "hit_tokens": dict(hit_tokens),
+        "misses": dict(totals.misses),
+        "first_token_counts": totals.first_token.counts,
+        "inter_token_counts": totals.inter_token.counts,
+        "counters": status.counters | {"failovers": totals.failovers},
+    }
+
+
+def _tenant(tenant: Tenant, readings: Sequence[Reading]) -> dict[str, Any]:
+    slots: Counter[str] = Counter()
+    hit_tokens = 0
+    for reading in readings:
+        slots.update({tier: held.get(tenant.name, 0) for tier, held in reading.census.by_tenant.items()})
+        hit_tokens += sum(n for (name, _), n in reading.totals.hit_tokens.items() if name == tenant.name)
+    return {
+        "name": tenant.name,
+        "cache_share": tenant.cache_share,
+        "slots": dict(slots),
+        "prompt_tokens": sum(reading.totals.prompt_tokens[tenant.name] for reading in readings),
+        "hit_tokens": hit_tokens,
+    }
