@@ -7,14 +7,14 @@ comma := ,
 
 export PATH := $(PATH):$(CURDIR)/$(TOOLS)/bin
 
-.PHONY: serve install test lint redis
+.PHONY: serve install test lint tools schema
 
 serve: $(VENV)/.runtime
 	@exec $(BIN)/saltern serve $(ARGS)
 
 install: $(VENV)/.development
 
-test: install redis
+test: install tools
 	$(BIN)/pytest $(ARGS)
 
 lint: install
@@ -23,8 +23,17 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-redis:
-	@.ci/get-redis $(TOOLS)
+# Without any but the first, the tests that need it are skipped.
+tools:
+	@.ci/get $(TOOLS) redis-server redis-server redis-server
+	-@.ci/get $(TOOLS) chromium chromium -
+	-@.ci/get $(TOOLS) helm - kubernetes-helm
+	-@.ci/get $(TOOLS) kubectl - kubernetes-client
+	-@.ci/get $(TOOLS) kube-apiserver - kubernetes-server
+	-@.ci/get $(TOOLS) etcd - etcd
+
+schema: install
+	$(BIN)/python helm/schema.py
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Saltern needs Python 3.11 or later: set PYTHON")'

@@ -21,5 +21,10 @@ applications:
     deployments:
       - name: Replica
         num_replicas: 1
+        # To follow the load instead:
+        # num_replicas: auto
+        # autoscaling_config: {min_replicas: 1, max_replicas: 4, target_ongoing_requests: 32}
+        # To start a replica's successor first in an update, which takes a spare GPU:
+        # max_surge_percent: 25
       - name: Ingress
         num_replicas: 1

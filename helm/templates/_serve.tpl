@@ -1,0 +1,50 @@
+{{/* The folder of the disk tier, or nothing. */}}
+{{- define "saltern.diskPath" -}}
+{{- $cache := .Values.config.kv_cache | default dict -}}
+{{- if $cache.disk_cache_size }}{{ $cache.disk_cache_path | default "/var/lib/saltern/pages" }}{{ end -}}
+{{- end }}
+
+{{- define "saltern.serveConfig" -}}
+{{- /* Any change to `args` restarts the replicas, so the counts go under `deployments`. */ -}}
+{{- $args := omit (deepCopy .Values.config) "replicas" "ingress_replicas" -}}
+{{- /* The application is built on the head, perhaps before any GPU has joined. */ -}}
+{{- if and .Values.worker.gpu (eq ($args.backend | default "auto") "auto") -}}
+{{- $_ := set $args "backend" "cuda" -}}
+{{- end -}}
+{{- with include "saltern.diskPath" . }}{{ $_ := set $args.kv_cache "disk_cache_path" . }}{{ end -}}
+proxy_location: EveryNode
+http_options: {host: 0.0.0.0, port: 8000}
+applications:
+  - name: saltern
+    import_path: cluster.app:build
+    route_prefix: /
+    args: {{ toJson $args }}
+    runtime_env:
+      env_vars:
+        RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD: "0"
+        RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP: "0"
+        RAY_SERVE_FREEZE_GC_ON_STARTUP: "1"
+        RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH: "1073741824"
+    deployments:
+      - name: Replica
+        max_surge_percent: {{ .Values.maxSurgePercent }}
+        {{- with .Values.autoscaling }}
+        {{- if .enabled }}
+        num_replicas: auto
+        autoscaling_config:
+          min_replicas: {{ .minReplicas }}
+          max_replicas: {{ .maxReplicas }}
+          target_ongoing_requests: {{ .targetRequests }}
+          upscale_delay_s: {{ .upscaleDelaySeconds }}
+          downscale_delay_s: {{ .downscaleDelaySeconds }}
+        {{- else }}
+        num_replicas: {{ $.Values.config.replicas | default 1 }}
+        {{- end }}
+        {{- end }}
+      - name: Ingress
+        num_replicas: {{ .Values.config.ingress_replicas | default 1 }}
+        # Only the head has the API keys, and a worker that ran an ingress could not be scaled away.
+        ray_actor_options:
+          num_cpus: 0
+          resources: {"node:__internal_head__": 0.001}
+{{- end }}

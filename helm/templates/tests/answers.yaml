@@ -1,0 +1,36 @@
+apiVersion: v1
+kind: Pod
+metadata:
+  name: {{ include "saltern.name" . }}-test
+  labels:
+    {{- include "saltern.labels" . | nindent 4 }}
+    app.kubernetes.io/component: test
+  annotations:
+    helm.sh/hook: test
+    helm.sh/hook-delete-policy: before-hook-creation
+spec:
+  restartPolicy: Never
+  automountServiceAccountToken: false
+  {{- include "saltern.podSecurity" . | nindent 2 }}
+  {{- include "saltern.placement" .Values.head | indent 2 }}
+  containers:
+    - name: test
+      image: {{ include "saltern.image" . | quote }}
+      imagePullPolicy: {{ .Values.image.pullPolicy }}
+      securityContext: {{ toJson .Values.securityContext }}
+      env:
+        - {name: URL, value: "http://{{ include "saltern.name" . }}:8000"}
+        {{- with .Values.config.tenants }}
+        {{- include "saltern.secretEnv" (list "API_KEY" $.Values.secrets.apiKeys (first .).api_key_env) | nindent 8 }}
+        {{- end }}
+      command:
+        - python
+        - -c
+        - |
+          import os, sys, httpx
+
+          headers = {"x-api-key": os.environ.get("API_KEY", "none").strip()}
+          body = {"prompt": "The sea is salty because", "max_tokens": 8, "cache_store": False}
+          reply = httpx.post(os.environ["URL"] + "/v1/completions", json=body, headers=headers, timeout=120)
+          print(reply.text)
+          sys.exit(reply.is_error or not reply.json()["usage"]["completion_tokens"])

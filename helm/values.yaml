@@ -1,0 +1,117 @@
+# The tag that the Dockerfile's header builds. No registry has it: push it to yours, and name that here.
+image:
+  repository: saltern
+  tag: ""  # Empty: the chart's appVersion.
+  pullPolicy: IfNotPresent
+  pullSecrets: []  # Names of Secrets.
+
+# Any setting of docs/configuration.md, but for redis_url, which comes from `redis` below.
+# `replicas` is also the number of worker pods: each runs one.
+config:
+  model: HuggingFaceTB/SmolLM2-135M-Instruct
+
+# Takes the place of config.replicas. Ray adds and removes worker pods to match.
+autoscaling:
+  enabled: false
+  minReplicas: 1
+  maxReplicas: 4
+  targetRequests: 32  # Running and waiting, per replica.
+  upscaleDelaySeconds: 30
+  downscaleDelaySeconds: 600  # A replica that goes takes most of its cache with it.
+
+# Extra replicas that an update of `config` starts before it stops old ones. They need spare GPUs.
+# At 0, a cluster of one replica answers 503 while that one restarts.
+maxSurgePercent: 0
+
+# Secrets that you create. No key is ever written in these values.
+secrets:
+  apiKeys: ""  # Has one entry for each tenant, named as its api_key_env.
+  hubToken: ""  # Has the entry `token`, for gated models.
+  adminKey: ""  # Has the entry `admin-key`. Empty: one is generated, and kept through upgrades.
+
+# Runs Ray's control processes and the ingress, which tokenizes and routes. It runs no model.
+head:
+  resources:
+    requests: {cpu: "2", memory: 6Gi}
+    limits: {memory: 6Gi}
+  sharedMemory: 1Gi
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  annotations: {}
+
+worker:
+  gpu: true  # One for each pod.
+  resources:  # Memory must also hold sharedMemory and config.kv_cache.host_cache_size.
+    requests: {cpu: "4", memory: 32Gi}
+    limits: {memory: 32Gi}
+  sharedMemory: 4Gi  # Ray's object store, through which pages travel between replicas.
+  runtimeClassName: ""
+  nodeSelector: {}
+  tolerations: []  # That for nvidia.com/gpu comes with `gpu`.
+  affinity: {}
+  annotations: {}
+
+env: []  # For the head and the workers.
+
+modelCache:
+  existingClaim: ""  # ReadWriteMany. Empty: each pod downloads the model for itself.
+
+# Each worker gets this volume if config.kv_cache.disk_cache_size is set.
+diskTier:
+  storageClassName: ""  # Empty: the node's own disk.
+  size: 100Gi  # Leave some room above disk_cache_size.
+
+redis:
+  existingSecret: ""  # For an outside Redis: has the entry `url`. Empty: the chart runs one.
+  image: redis:7.2-alpine
+  resources:
+    requests: {cpu: 500m, memory: 2Gi}
+    limits: {memory: 2Gi}
+  nodeSelector: {}
+  tolerations: []
+
+service:
+  type: ClusterIP
+  annotations: {}
+
+ingress:
+  enabled: false
+  className: ""
+  host: ""
+  tlsSecret: ""
+  annotations: {}
+
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 10001
+  runAsGroup: 10001
+  fsGroup: 10001
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile: {type: RuntimeDefault}
+
+securityContext:
+  allowPrivilegeEscalation: false
+  capabilities: {drop: [ALL]}
+
+# Closes every port but the API's to other pods, except Ray's dashboard to KubeRay's operator.
+networkPolicy:
+  enabled: true
+  apiFrom: []  # NetworkPolicy peers, which must include Prometheus. Empty: anyone.
+  operatorFrom:
+    - namespaceSelector: {}
+      podSelector:
+        matchLabels: {app.kubernetes.io/component: kuberay-operator}
+
+podDisruptionBudget:
+  enabled: true
+  maxUnavailable: 1  # Workers.
+
+podMonitor:
+  enabled: false
+  interval: 15s
+  labels: {}
+
+grafanaDashboard:
+  enabled: false
+  labels: {grafana_dashboard: "1"}

@@ -1,0 +1,105 @@
+import json
+import re
+import runpy
+import tomllib
+
+import pytest
+import ray
+import yaml
+from ray.serve.schema import ServeDeploySchema
+
+from cluster.config import load_config
+from cluster.monitoring.metrics import exposition
+from cluster.transport import TRANSPORT_ENVIRONMENT
+from tests.helm.chart import CHART, EXAMPLES, HelmError, pod_templates, render, serve_config
+
+
+def test_the_values_schema_follows_the_settings():
+    current = runpy.run_path(str(CHART / "schema.py"))["values_schema"]()
+    assert json.loads((CHART / "values.schema.json").read_text()) == current, "run `make schema`"
+
+
+@pytest.mark.parametrize("file", [CHART / "values.yaml", *EXAMPLES], ids=lambda file: file.stem)
+def test_serve_and_saltern_accept_what_is_rendered(file):
+    rendered = render("-f", file)
+    (application,) = ServeDeploySchema.model_validate(serve_config(rendered)).applications
+    config = load_config(overrides=application.args)
+    head, worker = (pod["spec"]["containers"][0] for pod in pod_templates(rendered["RayService", "saltern"]))
+
+    assert application.runtime_env["env_vars"] == TRANSPORT_ENVIRONMENT
+    assert (config.backend == "cuda") == ("nvidia.com/gpu" in worker["resources"]["limits"])
+    assert {tenant.api_key_env for tenant in config.tenants} <= {each["name"] for each in head["env"]}
+    mounts = {each["name"]: each["mountPath"] for each in worker["volumeMounts"]}
+    assert mounts.get("pages", "None") == str(config.kv_cache.disk_cache_path)
+
+
+def test_the_defaults_are_one_gpu_worker_with_the_dockerfiles_tag_and_the_installed_ray():
+    service = render()["RayService", "saltern"]
+    cluster = service["spec"]["rayClusterConfig"]
+    (image,) = {pod["spec"]["containers"][0]["image"] for pod in pod_templates(service)}
+    version = tomllib.loads((CHART.parent / "pyproject.toml").read_text())["project"]["version"]
+
+    assert image == f"saltern:{version}"
+    assert f"docker build -t {image} ." in (CHART.parent / "Dockerfile").read_text()
+    assert [(group["minReplicas"], group["maxReplicas"]) for group in cluster["workerGroupSpecs"]] == [(1, 1)]
+    assert (cluster["rayVersion"], cluster["authOptions"]) == (ray.__version__, {"mode": "token"})
+
+
+def test_scaling_changes_nothing_that_restarts_a_replica_or_a_pod():
+    def restarting(**values):
+        rendered = render(**values)
+        return serve_config(rendered)["applications"][0]["args"], pod_templates(
+            rendered["RayService", "saltern"]
+        )
+
+    scaled = restarting(config={"replicas": 3, "ingress_replicas": 2})
+    assert restarting() == scaled == restarting(autoscaling={"enabled": True})
+
+
+def test_a_size_in_bytes_and_an_empty_section_survive_helm():
+    rendered = render(config={"kv_cache": {"host_cache_size": 2**36}, "limits": None})
+    config = load_config(overrides=serve_config(rendered)["applications"][0]["args"])
+    assert config.kv_cache.host_cache_size == 2**36
+
+
+@pytest.mark.parametrize(
+    ("values", "named"),
+    [
+        ({"config": {"kv_cache": {"host_cache_sise": "1GiB"}}}, "host_cache_sise"),
+        ({"config": {"kv_cache": {"host_cache_size": "1,5GB"}}}, "host_cache_size"),
+        ({"config": {"replicas": 0}}, "replicas"),
+        ({"config": {"redis_url": "redis://:secret@127.0.0.1"}}, "redis_url"),
+        ({"config": {"tenants": [{"name": "a", "api_key_env": "A"}]}}, "secrets.apiKeys"),
+        ({"worker": {"gpus": 2}}, "gpus"),
+        ({"autoscaling": {"minReplicas": 5}}, "autoscaling.maxReplicas"),
+        ({"ingress": {"enabled": True}}, "ingress.host"),
+    ],
+)
+def test_a_mistake_is_named(values, named):
+    with pytest.raises(HelmError, match=named):
+        render(**values)
+
+
+def test_an_outside_redis_takes_the_place_of_the_charts():
+    rendered = render(redis={"existingSecret": "ours"})
+    assert not [name for _, name in rendered if "redis" in name]
+    for pod in pod_templates(rendered["RayService", "saltern"]):
+        variables = {each["name"]: each for each in pod["spec"]["containers"][0]["env"]}
+        assert variables["SALTERN_REDIS_URL"]["valueFrom"]["secretKeyRef"] == {"name": "ours", "key": "url"}
+
+
+def test_the_dashboard_and_the_manual_name_the_metrics_that_exist():
+    served = set(re.findall(r"# TYPE (\S+)", exposition("model", []).decode()))
+    board = render(grafanaDashboard={"enabled": True})["ConfigMap", "saltern-dashboard"]["data"][
+        "saltern.json"
+    ]
+    queries = " ".join(
+        target["expr"] for panel in yaml.safe_load(board)["panels"] for target in panel["targets"]
+    )
+    manual = (CHART.parent / "docs" / "monitoring.md").read_text()
+
+    def named(text):
+        return {name.removesuffix("_bucket") for name in re.findall(r"(?:vllm|saltern):\w+", text)}
+
+    assert set() < named(queries) <= served
+    assert named(manual) == served
