@@ -64,6 +64,11 @@ class Sampling:
     logit_bias: dict[int, float] = field(default_factory=dict)
     seed: int = 0  # From 0 to 2**64 - 1. The caller draws one when the user gives none.
 
+    @property
+    def penalises(self) -> bool:
+        """Whether a choice depends on which tokens came before it."""
+        return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
+
 
 @dataclass(frozen=True, slots=True)
 class CachePolicy:

@@ -12,20 +12,25 @@ from actors.requests import Sampling, TokenLogprob
 from actors.step import Draw, SpanResult
 
 NOT_FINITE = "the model's logits are not finite"
+ALL_BANNED = "every token is banned"
+
+# SplitMix64: its step, and the shift and the factor of each round that scrambles its state.
+MIX_STEP = 0x9E3779B97F4A7C15
+MIX_ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))
 
 Scores = NDArray[np.float64]
 Tokens = NDArray[np.intp]
 
 
 def draw_tokens(logits: Tensor, draws: Sequence[Draw]) -> list[SpanResult]:
-    """Choose a token from each row of float32 [rows, vocabulary] logits."""
+    """Choose a token from each row of float32 [rows, vocabulary] logits on the host."""
     results = []
     for row, (draw, likeliest, finite) in enumerate(zip(draws, *_survey(logits), strict=True)):
         if not finite:
             results.append(SpanResult(error=NOT_FINITE))
             continue
-        token = likeliest if _takes_likeliest(draw) else choose(logits[row].cpu().numpy(), draw)
-        result = SpanResult(token, error="every token is banned" if token is None else None)
+        token = likeliest if takes_likeliest(draw) else choose(logits[row].numpy(), draw)
+        result = SpanResult(token, error=ALL_BANNED if token is None else None)
         if token is not None and draw.logprobs is not None:
             (result.logprob,) = read_logprobs(logits[row : row + 1], [token], draw.logprobs)
         results.append(result)
@@ -53,30 +58,29 @@ def choose(logits: NDArray[np.float32], draw: Draw) -> int | None:
         best = int(scores.argmax())
         if scores[best] == -math.inf:
             return None
-        if _is_greedy(sampling):
+        if is_greedy(sampling):
             return best
         scores = (scores - scores[best]) / sampling.temperature
     tokens = _candidates(scores, sampling)
     # Gumbel-max: each token has its own noise, so a rounding error in one logit moves no other token's luck.
-    return int(tokens[(scores[tokens] + _gumbel(sampling.seed, len(draw.history), tokens)).argmax()])
+    return int(tokens[(scores[tokens] + _gumbel(draw, tokens)).argmax()])
 
 
 def _survey(logits: Tensor) -> tuple[list[int], list[bool]]:
     """Each row's likeliest token, and whether the row is finite."""
-    if logits.is_cpu:  # numpy is faster here, and wakes none of torch's threads to compete with the kernels'.
-        rows = logits.numpy()
-        return rows.argmax(axis=1).tolist(), np.isfinite(rows).all(axis=1).tolist()
-    return logits.argmax(dim=1).tolist(), logits.isfinite().all(dim=1).tolist()
+    rows = logits.numpy()  # numpy is faster here, and wakes none of torch's threads beside the kernels' own.
+    return rows.argmax(axis=1).tolist(), np.isfinite(rows).all(axis=1).tolist()
 
 
-def _is_greedy(sampling: Sampling) -> bool:
+def is_greedy(sampling: Sampling) -> bool:
     return sampling.temperature == 0 or sampling.top_k == 1
 
 
-def _takes_likeliest(draw: Draw) -> bool:
+def takes_likeliest(draw: Draw) -> bool:
     sampling = draw.sampling
-    penalised = sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
-    return _is_greedy(sampling) and not (penalised or sampling.logit_bias or draw.banned or draw.allowed)
+    return is_greedy(sampling) and not (
+        sampling.penalises or sampling.logit_bias or draw.banned or draw.allowed
+    )
 
 
 def _adjusted(logits: NDArray[np.float32], draw: Draw) -> Scores:
@@ -116,15 +120,21 @@ def _candidates(scores: Scores, sampling: Sampling) -> Tokens:
     return np.flatnonzero(scores >= floor)
 
 
-def _gumbel(seed: int, position: int, tokens: Tokens) -> Scores:
-    stream = _mix(_mix(np.array([seed], np.uint64), 1), position)
-    uniform = ((_mix(stream, tokens) >> 12).astype(np.int64) + 0.5) * 2.0**-52  # Strictly inside (0, 1).
+def noise_streams(draws: Sequence[Draw]) -> NDArray[np.uint64]:
+    """For each draw, the state from which its tokens' noise comes."""
+    seeds = np.array([draw.sampling.seed for draw in draws], np.uint64)
+    return _mix(_mix(seeds, 1), np.array([draw.position for draw in draws], np.intp))
+
+
+def _gumbel(draw: Draw, tokens: Tokens) -> Scores:
+    bits = _mix(noise_streams([draw]), tokens)
+    uniform = ((bits >> 12).astype(np.int64) + 0.5) * 2.0**-52  # Strictly inside (0, 1).
     return -np.log(-np.log(uniform))
 
 
 def _mix(state: NDArray[np.uint64], index: int | Tokens) -> NDArray[np.uint64]:
     """Output number `index` of the SplitMix64 generator that starts from `state`."""
-    bits = state + np.array(index, np.uint64, ndmin=1) * np.uint64(0x9E3779B97F4A7C15)
-    bits = (bits ^ (bits >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ (bits >> 27)) * np.uint64(0x94D049BB133111EB)
-    return np.asarray(bits ^ (bits >> 31), np.uint64)
+    bits = state + np.array(index, np.uint64, ndmin=1) * np.uint64(MIX_STEP)
+    for shift, factor in MIX_ROUNDS:
+        bits = (bits ^ (bits >> shift)) * np.uint64(factor)
+    return np.asarray(bits, np.uint64)

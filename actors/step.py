@@ -13,11 +13,17 @@ class Draw:
     """Sample the next token from the span's last row."""
 
     sampling: Sampling
-    history: Sequence[int]  # The prompt and what was generated. Its length is the new token's position.
+    history: Sequence[int]  # The prompt and what was generated.
     prompt_tokens: int
     banned: frozenset[int] = frozenset()
     logprobs: int | None = None
     allowed: bytes | None = None  # A bit for each token, the lowest first. None allows all.
+    unseen: int = 0  # How many tokens follow `history` that are still being drawn. Penalties need them all.
+
+    @property
+    def position(self) -> int:
+        """Of the new token."""
+        return len(self.history) + self.unseen
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +69,8 @@ class Span:
     targets: Targets | None = None
     labels: Labels | None = None
     packing: Packing | None = None
+    # Its one token is not known yet: it is what the span with this index draws in the step before.
+    token_from: int | None = None
 
     @property
     def end(self) -> int:

@@ -55,6 +55,7 @@ class MemoryPlan:
     max_batch_size: int
     pools: tuple[PoolPlan, ...]
     notes: tuple[str, ...] = ()  # What was chosen or left out without being asked for.
+    scratch_slots: int = 0  # In each device pool, after the cache's own. They are for the engine alone.
 
     @property
     def tiers(self) -> tuple[Tier, ...]:
@@ -130,7 +131,7 @@ def _largest(least: int, most: int, fits: Callable[[int], bool]) -> int:
 
 
 def _device_quota(
-    pools: _Pools, config: KvCacheConfig, free_bytes: int | None, batch_size: int
+    pools: _Pools, config: KvCacheConfig, free_bytes: int | None, batch_size: int, scratch_bytes: int
 ) -> int | None:
     quotas = [config.max_gpu_total_bytes]
     if free_bytes is not None:
@@ -138,7 +139,8 @@ def _device_quota(
     if (tokens := config.max_tokens) is not None:
         blocks = blocks_for(tokens, pools.size)
         states = (1 + _SNAPSHOTS_PER_SEQUENCE) * max(batch_size, blocks_for(tokens, _TYPICAL_TOKENS // 4))
-        quotas.append(pools.bytes(pools.each(lambda g: states if isinstance(g, StateGroup) else blocks)))
+        slots = pools.each(lambda g: states if isinstance(g, StateGroup) else blocks)
+        quotas.append(pools.bytes(slots) + scratch_bytes)
     return min((quota for quota in quotas if quota is not None), default=None)
 
 
@@ -153,24 +155,29 @@ def plan_memory(
     largest_batch_size: int = 64,
     free_device_bytes: int | None = None,
     spare_host_bytes: int | None = None,
+    scratch_slots: int = 0,
 ) -> MemoryPlan:
     """Divide the quotas of `config`, or raise `InsufficientQuotaError`.
 
     The device must hold `max_seq_len`, `max_batch_size`, and each of `batches`, a list of sequence lengths.
     A limit that is None is fitted to the quota, up to `longest_seq_len` or `largest_batch_size`.
     `free_device_bytes` is for a GPU. `spare_host_bytes` is the host tier's size if `config` gives none.
+    `scratch_slots` of each device pool count against a quota in bytes, and are never handed out.
     """
     if all(group.optional for group in groups):
         raise ValueError("a cache needs at least one layer group that is not optional")
     pools, notes = _Pools(groups, config), []
+    scratch_bytes = scratch_slots * sum(pools.sizes)
 
     def least(seq_len: int, batch_size: int) -> int:
-        return pools.bytes(pools.minimum(seq_len, batch_size, batches))
+        return pools.bytes(pools.minimum(seq_len, batch_size, batches)) + scratch_bytes
 
-    quota = _device_quota(pools, config, free_device_bytes, max_batch_size or 1)
+    quota = _device_quota(pools, config, free_device_bytes, max_batch_size or 1, scratch_bytes)
     if quota is None:
         longest = max_seq_len or longest_seq_len
-        quota = pools.default_bytes(pools.minimum(longest, max_batch_size or 1, batches), longest)
+        quota = (
+            pools.default_bytes(pools.minimum(longest, max_batch_size or 1, batches), longest) + scratch_bytes
+        )
     if quota < (minimum := least(max_seq_len or 2, max_batch_size or 1)):
         raise InsufficientQuotaError(Tier.DEVICE, quota, minimum)
     seq_len = max_seq_len or _largest(2, longest_seq_len, lambda n: least(n, max_batch_size or 1) <= quota)
@@ -187,9 +194,8 @@ def plan_memory(
     if max_batch_size is None and batch_size < largest_batch_size:
         notes.append(f"max_batch_size is {batch_size}, to fit the device tier")
 
-    slots = {
-        Tier.DEVICE: pools.split(quota, pools.sizes, pools.minimum(seq_len, batch_size, batches), seq_len)
-    }
+    fewest = pools.minimum(seq_len, batch_size, batches)
+    slots = {Tier.DEVICE: pools.split(quota - scratch_bytes, pools.sizes, fewest, seq_len)}
     host_bytes = config.host_cache_size
     if host_bytes is None and spare_host_bytes is not None:
         if spare_host_bytes >= sum(pools.sizes):
@@ -212,4 +218,4 @@ def plan_memory(
         )
         for pool, size in enumerate(pools.sizes)
     )
-    return MemoryPlan(tuple(groups), pools.size, seq_len, batch_size, plans, tuple(notes))
+    return MemoryPlan(tuple(groups), pools.size, seq_len, batch_size, plans, tuple(notes), scratch_slots)

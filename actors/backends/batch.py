@@ -1,5 +1,6 @@
 """A step's spans as flat arrays, built once and read by every layer."""
 
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
@@ -10,7 +11,6 @@ from numpy.typing import NDArray
 
 from actors.backends.groups import Groups
 from actors.step import Span
-from kvcache.groups import blocks_for
 
 Ints = NDArray[np.int32]
 
@@ -54,6 +54,10 @@ class Batch:
     positions: Ints  # For RoPE.
     shared_ends: Ints
 
+    @property
+    def only_decodes(self) -> bool:
+        return Kind.of(self.spans[-1]) is Kind.DECODE
+
     @classmethod
     def of(cls, spans: Sequence[Span], groups: Groups, tokens_per_block: int) -> "Batch":
         """Lay out spans that are sorted by `Kind.of`."""
@@ -65,10 +69,10 @@ class Batch:
         shared_ends, own_starts = _visible_ranges(spans, row_starts, offsets)
 
         def table(group: int, window: int | None) -> Table:
-            firsts = [max(0, span.start + 1 - window) // tokens_per_block if window else 0 for span in spans]
-            ends = [blocks_for(span.end, tokens_per_block) for span in spans]
-            slots, bounds = _slots(spans, group, firsts, ends)
-            origins = bounds[:-1] - np.array(firsts, np.int32)
+            firsts = np.maximum(0, starts + 1 - window) // tokens_per_block if window else 0 * starts
+            ends = offsets[row_starts[1:] - 1] // tokens_per_block + 1
+            slots, bounds = _slots(spans, group, firsts.tolist(), ends.tolist())
+            origins = bounds[:-1] - firsts
             blocks = np.repeat(origins, lengths) + offsets // tokens_per_block
             seen_from = np.maximum(own_starts, offsets + 1 - window) if window else own_starts
             return Table(slots, bounds, origins, blocks, seen_from)
@@ -86,18 +90,20 @@ class Batch:
 
 
 def _check(spans: Sequence[Span], groups: Groups) -> None:
+    count = len(groups)
     for span in spans:
         if not span.tokens:
             raise ValueError("a span has no tokens")
-        if len(span.page_tables) != len(groups):
-            raise ValueError(f"a span has {len(span.page_tables)} page tables for {len(groups)} layer groups")
-        if Kind.of(span) is Kind.PACKED and not groups.can_pack(span.end):
+        if len(span.page_tables) != count:
+            raise ValueError(f"a span has {len(span.page_tables)} page tables for {count} layer groups")
+        if span.packing is not None and Kind.of(span) is Kind.PACKED and not groups.can_pack(span.end):
             raise ValueError("items cannot be packed beyond a window, or for a model with recurrent layers")
 
 
 def _slots(spans: Sequence[Span], group: int, firsts: list[int], ends: list[int]) -> tuple[Ints, Ints]:
     cuts = [span.page_tables[group][first:end] for span, first, end in zip(spans, firsts, ends, strict=True)]
-    slots = np.fromiter(chain.from_iterable(cuts), np.int32)
+    # A large step has tens of thousands, and struct converts them several times faster than numpy.
+    slots = np.frombuffer(bytearray().join([struct.pack(f"{len(cut)}i", *cut) for cut in cuts]), np.int32)
     if len(slots) != sum(ends) - sum(firsts):
         raise ValueError("a page table ends before its span does")
     return slots, np.array([0, *accumulate(map(len, cuts))], np.int32)

@@ -1,4 +1,4 @@
-"""The CUDA backend: torch's matrix products, and FlashInfer's paged attention."""
+"""The CUDA backend: torch's matrix products, FlashInfer's kernels, and graphs for decoding."""
 
 import logging
 import os
@@ -12,10 +12,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from actors.backends.batch import Batch, Kind
-from actors.backends.dense import DenseOps
-from actors.backends.groups import Groups
+from actors.backends.batch import Batch, Ints, Kind
+from actors.backends.fused import FusedOps
+from actors.backends.graphs import Bucket, DecodeGraphs
+from actors.backends.groups import AttentionGroup, Groups
+from actors.backends.interface import Forward
+from actors.backends.staging import staged
 from actors.step import Span
+from kvcache.groups import blocks_for
 
 logger = logging.getLogger(__name__)
 
@@ -33,33 +37,68 @@ class _Part(NamedTuple):
     wrapper: Any
 
 
-class CudaBackend(DenseOps):
+class CudaBackend(FusedOps):
     def __init__(self, groups: Groups, tokens_per_block: int, dtype: torch.dtype) -> None:
         super().__init__(groups, tokens_per_block, current_device(), dtype)
-        workspace = torch.zeros(_WORKSPACE_BYTES, dtype=torch.uint8, device=self.device)
-        self._wrappers = [_create_wrappers(workspace) for _ in groups.attention]
+        self._workspace = torch.zeros(_WORKSPACE_BYTES, dtype=torch.uint8, device=self.device)
+        self._wrappers = [_create_wrappers(self._workspace) for _ in groups.attention]
+        self._parts: list[list[_Part]] = []
+        self._planned = torch.cuda.Event()
+        self._forward: Forward | None = None
+        self._graphs: DecodeGraphs | None = None
+        self._bucket: Bucket | None = None  # Of the planned step, if a graph runs it.
 
     def compile(self) -> None:
-        """Have FlashInfer build its kernels, with and without a window, which it does on the first plan."""
-        logger.info("Loading FlashInfer's attention kernel; the first time, compiling it takes minutes")
+        """Attention is built on its first plan, with and without a window."""
+        logger.info("Loading FlashInfer's kernels; the first time, compiling them takes minutes")
         # pip put it beside Python, in an environment that may not be activated.
         if not shutil.which("ninja"):
             os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
         span = Span([0], 0, [[0]] * len(self._groups))
         self._plan_attention(Batch.of([span], self._groups, self._tokens_per_block))
+        super().compile()
         torch.cuda.current_stream(self.device).synchronize()
 
-    def plan(self, batch: Batch) -> None:
-        super().plan(batch)
-        self._plan_attention(batch)
+    def attach(self, pools: Sequence[Tensor]) -> None:
+        super().attach(pools)
+        self._graphs = self._bucket = None
 
-    def _plan_attention(self, batch: Batch) -> None:
-        self._parts: list[list[_Part]] = [[] for _ in batch.tables]
-        first = 0
-        for kind, members in groupby(batch.spans, Kind.of):
-            spans = list(members)
-            self._plan_kind(batch, kind, spans, slice(first, first + len(spans) + 1))
-            first += len(spans)
+    def capture(self, forward: Forward) -> Forward:
+        self._forward = forward
+
+        def captured(tokens: Tensor) -> Tensor:
+            if self._graphs is None or self._bucket is None:
+                return forward(tokens)
+            return self._graphs.replay(self._bucket, tokens)
+
+        return captured
+
+    def record_graphs(self, most_rows: int, context_tokens: int) -> None:
+        """From now on, the last slot of each attached pool is for padding rows alone."""
+        assert self._forward is not None and self._groups.mamba is None
+        most_blocks = blocks_for(context_tokens, self._tokens_per_block)
+        graphs = DecodeGraphs(self._groups, most_rows, most_blocks, self._workspace)
+        span = Span([0], 0, [[len(pool) - 1] for pool in self._pools])
+        batch = Batch.of([span], self._groups, self._tokens_per_block)
+        for bucket in reversed(graphs.buckets):
+            self._plan_bucket(batch, graphs, bucket)
+            graphs.record(bucket, self._forward)
+        self._graphs = graphs
+
+    def plan(self, batch: Batch) -> None:
+        # A wrapper stages its plan in one pinned buffer. The last plan's copies come before its step's
+        # work, so this does not wait for a step that is computing.
+        self._planned.synchronize()
+        graphs = self._graphs
+        self._bucket = graphs.bucket_for(len(batch.spans)) if graphs and batch.only_decodes else None
+        try:
+            if graphs and self._bucket:
+                self._plan_bucket(batch, graphs, self._bucket)
+            else:
+                super().plan(batch)
+                self._plan_attention(batch)
+        finally:
+            self._planned.record(torch.cuda.current_stream(self.device))
 
     def attend(self, qkv: Tensor, group: int, layer: int) -> Tensor:
         queries, pages = self._store(qkv, group, layer)
@@ -68,11 +107,37 @@ class CudaBackend(DenseOps):
             wrapper.run(queries[rows], pages, out=out[rows])
         return out.flatten(1)
 
+    def _plan_bucket(self, batch: Batch, graphs: DecodeGraphs, bucket: Bucket) -> None:
+        """Fill the fixed buffers. A padding row is a sequence of one token, in the scratch slot."""
+        count, padding = len(batch.spans), bucket.rows - len(batch.spans)
+        rows = np.zeros(graphs.rows.shape, np.int64)
+        rows[0, :count], rows[1, :count] = batch.positions, batch.offsets % self._tokens_per_block
+        last_page_tokens = self._staged(rows[1, : bucket.rows].astype(np.int32) + 1)
+        for index, (group, table) in enumerate(zip(self._groups.attention, batch.tables, strict=True)):
+            scratch = len(self._pools[index]) - 1
+            rows[2 + index, :count], rows[2 + index, count:] = table.slots[table.blocks], scratch
+            starts = np.append(table.starts, table.starts[-1] + np.arange(1, padding + 1, dtype=np.int32))
+            slots = self._upload(np.append(table.slots, np.full(padding, scratch, np.int32)))
+            bucket.wrappers[index].plan(
+                self._staged(starts), slots, last_page_tokens, *self._sizes(group), **self._options(group)
+            )
+        graphs.rows.copy_(staged(rows, self.device), non_blocking=True)
+        self._positions, self._row_places, *self._row_slots = graphs.rows[:, : bucket.rows]
+        self._parts = [[_Part(slice(None), wrapper)] for wrapper in bucket.wrappers]
+
+    def _plan_attention(self, batch: Batch) -> None:
+        self._parts = [[] for _ in batch.tables]
+        first = 0
+        for kind, members in groupby(batch.spans, Kind.of):
+            spans = list(members)
+            self._plan_kind(batch, kind, spans, slice(first, first + len(spans) + 1))
+            first += len(spans)
+
     def _plan_kind(self, batch: Batch, kind: Kind, spans: Sequence[Span], bounds: slice) -> None:
         row_starts = batch.row_starts[bounds]
         # The indices stay on the host, where the planner reads them. A full last page counts as full, not 0.
-        row_index = torch.from_numpy(row_starts - row_starts[0])
-        last_page_tokens = torch.from_numpy(batch.offsets[row_starts[1:] - 1] % self._tokens_per_block + 1)
+        row_index = self._staged(row_starts - row_starts[0])
+        last_page_tokens = self._staged(batch.offsets[row_starts[1:] - 1] % self._tokens_per_block + 1)
         mask = self._item_mask(spans) if kind is Kind.PACKED else {}
 
         for group, table, wrappers, parts in zip(
@@ -81,15 +146,27 @@ class CudaBackend(DenseOps):
             # Pages that a window has passed are left out. The masks count back from the last token.
             starts = table.starts[bounds]
             slots = self._upload(table.slots[starts[0] : starts[-1]])
-            pages = torch.from_numpy(starts - starts[0]), slots, last_page_tokens
-            sizes = group.query_heads, group.kv_heads, group.head_dim, self._tokens_per_block
-            options = {"sm_scale": group.scale, "q_data_type": self.dtype, "kv_data_type": self.dtype}
-            options["window_left"] = (group.window_tokens or 0) - 1  # Less the token itself. -1 is no window.
+            pages = self._staged(starts - starts[0]), slots, last_page_tokens
+            sizes, options = self._sizes(group), self._options(group)
             if kind is Kind.DECODE:
                 wrappers[kind].plan(*pages, *sizes, **options)
             else:
                 wrappers[kind].plan(row_index, *pages, *sizes, causal=True, **options, **mask)
             parts.append(_Part(slice(int(row_starts[0]), int(row_starts[-1])), wrappers[kind]))
+
+    def _sizes(self, group: AttentionGroup) -> tuple[int, int, int, int]:
+        return group.query_heads, group.kv_heads, group.head_dim, self._tokens_per_block
+
+    def _options(self, group: AttentionGroup) -> dict[str, Any]:
+        return {
+            "sm_scale": group.scale,
+            "q_data_type": self.dtype,
+            "kv_data_type": self.dtype,
+            "window_left": (group.window_tokens or 0) - 1,  # Less the token itself. -1 is no window.
+        }
+
+    def _staged(self, values: Ints) -> Tensor:
+        return staged(values, self.device)
 
     def _item_mask(self, spans: Sequence[Span]) -> dict[str, Any]:
         """FlashInfer reads these through raw pointers: it neither converts nor moves them."""

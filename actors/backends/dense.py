@@ -12,6 +12,7 @@ from actors.backends.batch import Batch
 from actors.backends.groups import Groups
 from actors.backends.interface import Activation, Forward, Matrix, Mixer, Norm
 from actors.backends.mamba import MambaStep
+from actors.backends.staging import upload
 
 
 class DenseOps:
@@ -85,7 +86,7 @@ class DenseOps:
         return heads[:, : shape.query_heads], pages
 
     def _upload(self, values: NDArray[np.integer]) -> Tensor:
-        return torch.from_numpy(values).to(self.device, non_blocking=True)
+        return upload(values, self.device)
 
 
 def _scaled(x: Tensor, scale: float) -> Tensor:

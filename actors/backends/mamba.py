@@ -9,6 +9,7 @@ from torch.nn import functional
 from actors.backends.batch import Batch
 from actors.backends.groups import MambaGroup
 from actors.backends.interface import Mixer
+from actors.backends.staging import upload
 
 _CHUNK_ROWS = 128  # The work within a chunk grows with its square, and the number of calls with its inverse.
 
@@ -19,9 +20,9 @@ class MambaStep:
     def __init__(self, group: MambaGroup, pool: Tensor, batch: Batch) -> None:
         self._group = group
         self._pool = pool
-        slots = torch.from_numpy(batch.state_slots).to(pool.device).long()
+        slots = upload(batch.state_slots, pool.device).long()
         if fresh := [index for index, span in enumerate(batch.spans) if span.start == 0]:
-            pool[slots[fresh]] = 0
+            pool.index_fill_(0, upload(batch.state_slots[fresh], pool.device).long(), 0)
         decodes = sum(len(span.tokens) == 1 for span in batch.spans)  # They come first.
         prompts = list(enumerate(pairwise(batch.row_starts.tolist())))[decodes:]
         # Rows, and the slots of the equally long sequences that they belong to.

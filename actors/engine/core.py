@@ -81,7 +81,7 @@ class EngineCore:
         self._storage = TieredStorage(
             plan, config.kv_cache, self.info.fingerprint, self._runner.device, awake.set
         )
-        self._runner.attach(self._storage.pages)
+        self._runner.attach(self._storage.memory.pages_with_scratch, min(plan.max_batch_size, budget))
         if self._connector:
             self._connector.worker.register(
                 Layout(self.info.fingerprint, plan.tokens_per_block, plan.groups, self._storage.pages)

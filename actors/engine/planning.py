@@ -65,6 +65,7 @@ def plan_for_layout(
         largest_batch_size=largest_batch(config, layout),
         free_device_bytes=free_device_bytes,
         spare_host_bytes=spare_memory_bytes(replicas_on_host) if layout.on_gpu else None,
+        scratch_slots=int(layout.uses_graphs),
     )
 
 

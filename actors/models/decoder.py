@@ -41,9 +41,9 @@ class Decoder:
         self.head = Head(replace(head, scale=variation.logit_scale), variation.logit_cap)
         self._captured = ops.capture(self._compute)
 
-    def forward(self, batch: Batch) -> Tensor:
+    def forward(self, batch: Batch, tokens: Tensor) -> Tensor:
         """The [rows, hidden] states that `head` reads, for a batch that the backend has planned."""
-        return self._captured(torch.from_numpy(batch.tokens).to(self._ops.device, non_blocking=True))
+        return self._captured(tokens)
 
     def _compute(self, tokens: Tensor) -> Tensor:
         x = self._ops.rows(self._embedding, tokens)

@@ -37,6 +37,11 @@ class ModelLayout:
     def on_gpu(self) -> bool:
         return self.backend == "cuda"
 
+    @property
+    def uses_graphs(self) -> bool:
+        """transformers' own code and the Mamba mixer decide things on the host, so no graph can hold them."""
+        return self.on_gpu and self.architecture.variation is not None and not self.architecture.groups.mamba
+
     @classmethod
     def of(cls, checkpoint: Checkpoint, config: EngineConfig) -> "ModelLayout":
         architecture = Architecture.of(checkpoint)

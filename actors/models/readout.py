@@ -2,15 +2,20 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import chain
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from actors.backends.batch import Batch
 from actors.backends.interface import Backend, Matrix
+from actors.backends.staging import upload
+from actors.device_sampling import DeviceDraws
 from actors.sampling import NOT_FINITE, draw_tokens, read_logprobs
-from actors.step import Labels, SpanResult, Targets
+from actors.step import Draw, Labels, SpanResult, Targets
 
 _LOGITS_BYTES = 64 << 20  # The most that exists at once, however many rows are read.
 
@@ -20,37 +25,67 @@ class Head(NamedTuple):
     cap: float | None  # Logits are squeezed into (-cap, cap) by a tanh.
 
 
+class _HostDraws:
+    def __init__(self, logits: Tensor, draws: Sequence[Draw]) -> None:
+        self._results = draw_tokens(logits, draws)
+
+    @property
+    def tokens(self) -> Tensor:
+        return torch.tensor([result.token or 0 for result in self._results])
+
+    def results(self) -> list[SpanResult]:
+        return self._results
+
+
+class Reading(NamedTuple):
+    """What was read from a batch, whose draws may still be under way. Spans go by their places in it."""
+
+    spans: int
+    drawing: list[int]
+    draws: list[_HostDraws | DeviceDraws]  # For those spans, a chunk at a time.
+    scored: dict[int, SpanResult]
+
+    def tokens(self) -> Tensor:
+        """Of the spans that draw, on the device."""
+        return torch.cat([chunk.tokens for chunk in self.draws])
+
+    def results(self) -> list[SpanResult]:
+        """Only once the device has done the work."""
+        drawn = chain.from_iterable(chunk.results() for chunk in self.draws)
+        results = dict(zip(self.drawing, drawn, strict=True))
+        for index, scored in self.scored.items():
+            own = results.get(index, scored)
+            error = scored.error or own.error
+            results[index] = (
+                SpanResult(error=error) if error else replace(scored, token=own.token, logprob=own.logprob)
+            )
+        return [results.get(index) or SpanResult() for index in range(self.spans)]
+
+
 class Readout:
-    def __init__(self, ops: Backend, head: Head) -> None:
+    def __init__(self, ops: Backend, head: Head, on_gpu: bool) -> None:
         self._ops = ops
         self._head, self._cap = head
         self._chunk_rows = max(1, _LOGITS_BYTES // (4 * head.matrix.outputs))
+        self._draws = DeviceDraws if on_gpu else _HostDraws
 
-    def read(self, hidden: Tensor, batch: Batch) -> list[SpanResult]:
-        starts = batch.row_starts.tolist()
-        results = self._draw(hidden, batch)
-        for index, span in enumerate(batch.spans):
+    def read(self, hidden: Tensor, batch: Batch) -> Reading:
+        """Draws are only queued on a GPU. Targets and labels are waited for."""
+        starts, spans = batch.row_starts.tolist(), batch.spans
+        drawing = [index for index, span in enumerate(spans) if span.draw is not None]
+        draws = [span.draw for span in spans if span.draw is not None]
+        chunks = self._logits(hidden, [starts[index + 1] - 1 for index in drawing], self._head)
+        reading = Reading(len(spans), drawing, [self._draws(logits, draws[at]) for at, logits in chunks], {})
+        for index, span in enumerate(spans):
             if span.targets is None and span.labels is None:
                 continue
-            own, result = hidden[starts[index] : starts[index + 1]], results[index]
+            own = hidden[starts[index] : starts[index + 1]]
+            result = reading.scored[index] = SpanResult()
             if span.targets is not None:
                 self._read_targets(own, span.targets, result)
             if span.labels is not None:
                 self._read_labels(own, span.labels, result)
-            if result.error is not None:
-                results[index] = SpanResult(error=result.error)
-        return results
-
-    def _draw(self, hidden: Tensor, batch: Batch) -> list[SpanResult]:
-        ends = batch.row_starts[1:].tolist()
-        rows = [end - 1 for span, end in zip(batch.spans, ends, strict=True) if span.draw is not None]
-        draws = [span.draw for span in batch.spans if span.draw is not None]
-        drawn = (
-            result
-            for chunk, logits in self._logits(hidden, rows, self._head)
-            for result in draw_tokens(logits, draws[chunk])
-        )
-        return [SpanResult() if span.draw is None else next(drawn) for span in batch.spans]
+        return reading
 
     def _read_targets(self, hidden: Tensor, targets: Targets, result: SpanResult) -> None:
         for chunk, logits in self._logits(hidden, range(len(targets.tokens)), self._head):
@@ -81,4 +116,4 @@ class Readout:
             yield chunk, logits.div_(self._cap).tanh_().mul_(self._cap) if self._cap else logits
 
     def _indices(self, values: Sequence[int]) -> Tensor:
-        return torch.tensor(values, dtype=torch.int32, device=self._ops.device)
+        return upload(np.array(values, np.int32), self._ops.device)

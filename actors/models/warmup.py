@@ -26,5 +26,7 @@ def largest_steps(layout: ModelLayout, max_num_tokens: int, max_batch_size: int)
     if groups.can_pack(rows):
         yield Step([replace(span(rows), packing=items, labels=labels)] * (max_num_tokens // rows))
 
-    draw = Draw(Sampling(temperature=0), history=[0], prompt_tokens=1, logprobs=20)
+    # Every setting at once, since the GPU loads each of the sampler's kernels on its first use.
+    sampling = Sampling(1.0, 2, 0.5, 0.1, 2.0, 1.0, 1.0, logit_bias={0: 1.0})
+    draw = Draw(sampling, [0, 0], 1, banned=frozenset([1]), logprobs=20, allowed=b"\xff")
     yield Step([replace(span(1), draw=draw)] * min(max_batch_size, max_num_tokens))

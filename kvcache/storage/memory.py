@@ -46,11 +46,13 @@ class PageMemory:
         for pool in plan.pools:
             for tier, place in ((Tier.DEVICE, device), (Tier.HOST, torch.device("cpu"))):
                 if tier in pool.slots:
-                    pages = torch.empty((pool.slots[tier], pool.page_bytes), dtype=torch.uint8, device=place)
+                    slots = pool.slots[tier] + (plan.scratch_slots if tier is Tier.DEVICE else 0)
+                    pages = torch.empty((slots, pool.page_bytes), dtype=torch.uint8, device=place)
                     if tier is Tier.HOST and device.type == "cuda":
                         self._pin(pages)
                     self._pages.update({(tier, group): pages for group in pool.groups})
-        self.device_pages = [self._pages[Tier.DEVICE, group] for group in range(len(plan.groups))]
+        self.pages_with_scratch = [self._pages[Tier.DEVICE, group] for group in range(len(plan.groups))]
+        self.device_pages = [pages[: len(pages) - plan.scratch_slots] for pages in self.pages_with_scratch]
 
     def copy(self, copies: Sequence[Copy], after: torch.cuda.Event | None) -> None:
         pairs = [

@@ -11,8 +11,9 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
+from tests.model.cuda_stand_in import emulate_cuda, kernel
+
 NON_CAUSAL, CAUSAL, MULTI_ITEM = 0, 1, 3
-FREE_BYTES = 1 << 30
 
 
 class Kernel:
@@ -23,6 +24,7 @@ class Kernel:
     def __init__(self, name, calls):
         self._name = name
         self._calls = calls
+        self._indices = {}  # By wrapper. The real planner leaves them where a graph finds them.
 
     def plan(self, floats, ints, pinned, qo_indptr, kv_indptr, kv_lens, rows, spans, *settings):
         query_heads, kv_heads, page_size, graph, head_dim, value_dim, _, window_left, *_ = settings
@@ -33,14 +35,16 @@ class Kernel:
         assert qo_indptr[0] == kv_indptr[0] == 0 and qo_indptr[-1] == rows
         assert (qo_indptr.diff() > 0).all() and (qo_indptr.diff() <= kv_lens).all()
         assert head_dim == value_dim and head_dim in (64, 128, 256) and query_heads % kv_heads == 0
-        assert not graph and f"use_swa_{window_left >= 0}" in self._name
+        assert f"use_swa_{window_left >= 0}" in self._name
+        self._indices[ints.data_ptr()] = [qo_indptr.tolist(), kv_indptr.tolist()]
         return SimpleNamespace(
             window_left=window_left,
-            indices=[qo_indptr.tolist(), kv_indptr.tolist()],
+            graph=graph,
             query_shape=(rows, query_heads, head_dim),
             page_shape=(page_size, kv_heads, head_dim),
         )
 
+    @kernel
     def paged_run(self, floats, ints, plan, q, k, v, qo_indptr, kv_indptr, slots, last_lens, out, *rest):
         lse, mode, layout, window_left, _, custom_mask, _, _, prefixes, positions, longest, *rest = rest
         key_scales, value_scales, soft_cap, scale, _, _, positions_stride = rest
@@ -48,8 +52,10 @@ class Kernel:
         assert (lse, custom_mask, key_scales, value_scales) == (None,) * 4
         assert (layout, window_left, soft_cap) == (0, plan.window_left, 0)
         self._check_tensors(plan, q, k, v, out)
-        spans = len(plan.indices[0]) - 1
-        assert [qo_indptr.tolist(), kv_indptr.tolist()] == plan.indices
+        spans = len(qo_indptr) - 1
+        assert [qo_indptr.tolist(), kv_indptr.tolist()] == self._indices[ints.data_ptr()]
+        assert plan.graph or not self._calls["capturing"], "only a plan made for a graph keeps its shape"
+        slots = slots[: kv_indptr[-1]] if plan.graph else slots
         check_array(slots, torch.int32, int(kv_indptr[-1]))
         check_array(last_lens, torch.int32, spans)
         assert slots.min() >= 0 and slots.max() < len(k)
@@ -86,9 +92,49 @@ class Kernel:
         assert "dtype_idx_i32_" in self._name and "posenc_0_" in self._name
         assert q.shape == out.shape == plan.query_shape and out.is_contiguous()
         assert k.shape[1:] == v.shape[1:] == plan.page_shape and k.stride() == v.stride()
-        for tensor in q, k, v, out:  # The kernel loads sixteen bytes at a time.
-            assert tensor.data_ptr() % 16 == 0 and tensor.stride(-1) == 1
-            assert all(stride % 8 == 0 for stride in tensor.stride()[:-1])
+        check_vectors(q, k, v, out)
+
+
+class SmallKernels:
+    """The norm, RoPE and activation modules."""
+
+    @kernel
+    def rmsnorm(self, out, x, weight, epsilon, pdl):
+        check_vectors(out, x, weight)
+        assert x.ndim == 2 and out.shape == x.shape and weight.shape == x.shape[1:]
+        out.copy_(x.float() * (x.float().square().mean(1, keepdim=True) + epsilon).rsqrt() * weight)
+
+    @kernel
+    def apply_rope_pos_ids_cos_sin_cache(self, q, k, q_out, k_out, table, positions, interleave):
+        check_vectors(q, k, q_out, k_out)
+        assert table.dtype == torch.float32 and table.is_contiguous() and table.shape[1] == q.shape[2]
+        assert positions.dtype in (torch.int32, torch.int64) and positions.min() >= 0 and not interleave
+        check_array(positions, positions.dtype, len(q))
+        turns = torch.complex(*table[positions].unsqueeze(1).chunk(2, dim=2))
+        for x, out in (q, q_out), (k, k_out):
+            turned = torch.complex(*x.float().chunk(2, dim=2)) * turns
+            out.copy_(torch.cat([turned.real, turned.imag], dim=2))
+
+    def silu_and_mul(self, out, x, pdl):
+        self._gate(out, x, torch.nn.SiLU())
+
+    def gelu_tanh_and_mul(self, out, x, pdl):
+        self._gate(out, x, torch.nn.GELU("tanh"))
+
+    @kernel
+    def _gate(self, out, x, activation):
+        check_vectors(out, x)
+        assert x.is_contiguous() and out.is_contiguous()
+        gate, up = x.float().chunk(2, dim=1)
+        out.copy_(activation(gate) * up)
+
+
+def check_vectors(*tensors):
+    """The kernels load sixteen bytes at a time, and take every tensor for the first one's type."""
+    for tensor in tensors:
+        assert tensor.dtype == tensors[0].dtype and tensor.dtype in (torch.float16, torch.bfloat16)
+        assert tensor.data_ptr() % 16 == 0 and tensor.stride(-1) == 1
+        assert all(stride % 8 == 0 for stride in tensor.stride()[:-1])
 
 
 def check_array(tensor, dtype, length):
@@ -111,7 +157,7 @@ def lazy_zeros(*shape, zeros=torch.zeros, **options):
 def emulate_gpu(monkeypatch):
     """Make the cuda backend run on the CPU. Returns a count of the calls that reach the kernel."""
     os.environ.setdefault("FLASHINFER_NO_DOWNLOAD", "1")
-    from flashinfer import decode, prefill
+    from flashinfer import activation, decode, norm, prefill, rope
     from flashinfer.jit.core import JitSpec
 
     calls = Counter()
@@ -126,16 +172,22 @@ def emulate_gpu(monkeypatch):
             kernels[settings] = build_module(*settings)
         return kernels[settings]
 
+    def small_module(name):
+        if name not in kernels:
+            calls["compile small"] += 1
+        return kernels.setdefault(name, SmallKernels())
+
+    monkeypatch.setattr(norm, "_USE_CUDA_NORM", True)
+    monkeypatch.setattr(norm, "get_norm_module", lambda: small_module("norm"))
+    monkeypatch.setattr(rope, "get_rope_module", lambda: small_module("rope"))
+    monkeypatch.setattr(activation, "get_act_and_mul_module", small_module)
     monkeypatch.setattr(JitSpec, "build_and_load", lambda spec: Kernel(spec.name, calls))
     for wrappers in prefill, decode:
         monkeypatch.setattr(wrappers, "get_batch_prefill_module", module)
+    for wrappers in prefill, decode, norm, activation:
         monkeypatch.setattr(wrappers, "device_support_pdl", lambda device: False)
     monkeypatch.setattr("flashinfer.jit.core.check_cuda_arch", lambda: None)
     monkeypatch.setattr(torch, "empty", lambda *args, pin_memory=False, **kwargs: empty(*args, **kwargs))
     monkeypatch.setattr(torch, "zeros", lazy_zeros)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (FREE_BYTES, 2 * FREE_BYTES))
-    stream = SimpleNamespace(synchronize=lambda: calls.update(["synchronize"]))
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda device=None: stream)
-    monkeypatch.setattr("actors.backends.cuda.current_device", lambda: torch.device("cpu"))
+    emulate_cuda(monkeypatch, calls)
     return calls

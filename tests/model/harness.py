@@ -16,7 +16,9 @@ def random_tokens(count, seed=0, vocab_size=256):
 
 
 class Harness:
-    def __init__(self, model, backend, *, tokens_per_block=16, slots=128, threads=None, **settings):
+    def __init__(
+        self, model, backend, *, tokens_per_block=16, slots=128, threads=None, graph_rows=0, **settings
+    ):
         config = EngineConfig(
             model=str(model), backend=backend, kv_cache={"tokens_per_block": tokens_per_block}, **settings
         )
@@ -27,13 +29,16 @@ class Harness:
         self.pools = [
             torch.empty(slots, size, dtype=torch.uint8, device=self.runner.device) for size in sizes
         ]
-        self.runner.attach(self.pools)
+        self.runner.attach(self.pools, graph_rows)
+        self._slots = slots - bool(graph_rows)
         self.clear()
 
     def clear(self):
         for pool in self.pools:
             pool.fill_(0xFF)  # NaN in every float format.
-        self._free = [random.Random(seed).sample(range(len(p)), len(p)) for seed, p in enumerate(self.pools)]
+        self._free = [
+            random.Random(seed).sample(range(self._slots), self._slots) for seed in range(len(self.pools))
+        ]
 
     def tables(self, tokens):
         """Page tables with room for this many tokens."""

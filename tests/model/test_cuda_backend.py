@@ -13,7 +13,8 @@ from actors.runner import ModelLayout, ModelRunner
 from actors.step import Labels, Packing, Span, Step
 from tests.model.backends import GPU, assert_within, harness_on, needs_gpu
 from tests.model.checkpoints import reference_logits, tiny_llama
-from tests.model.flashinfer_stand_in import FREE_BYTES, emulate_gpu
+from tests.model.cuda_stand_in import FREE_BYTES
+from tests.model.flashinfer_stand_in import emulate_gpu
 from tests.model.harness import logprobs_of, random_tokens
 
 

@@ -127,7 +127,7 @@ def test_positions_and_masks_are_built_once_for_all_layers(tmp_path, monkeypatch
                 "plan": 3,
                 "run": 3 * layers,
                 "multi-item run": layers,
-                "synchronize": 1,
+                "wait for event": 2,  # The last plan's copies, and the results.
             }
             monkeypatch.undo()
             built.clear()

@@ -10,6 +10,7 @@ from transformers import AttentionInterface, AutoModelForCausalLM
 
 from actors.backends.batch import Batch
 from actors.backends.interface import Backend
+from actors.backends.staging import upload
 from actors.models.checkpoint import Checkpoint, ModelError
 from actors.models.generic.inspection import check_attention, logit_scale_and_cap
 from actors.models.layout import ModelLayout
@@ -44,13 +45,11 @@ class GenericModel:
         head = model.get_output_embeddings()
         self.head = Head(replace(ops.pack(head.weight, head.bias), scale=scale), cap)
 
-    def forward(self, batch: Batch) -> Tensor:
+    def forward(self, batch: Batch, tokens: Tensor) -> Tensor:
         """The [rows, hidden] states that `head` reads, for a batch that the backend has planned."""
         if torch.get_num_threads() != self._threads:  # The setting belongs to the thread that computes.
             torch.set_num_threads(self._threads)
-        tokens, positions = (
-            torch.from_numpy(values).to(self._ops.device).long() for values in (batch.tokens, batch.positions)
-        )
+        tokens, positions = tokens.long(), upload(batch.positions, self._ops.device).long()
         architecture = self._layout.architecture
         places = iter(architecture.places)
 
@@ -97,8 +96,8 @@ class GenericModel:
             ]
             ops.plan(batch := Batch.of(spans, groups, size))
             expected = torch.cat([rows[half] for rows in wanted]).float()
-            # Reading the number waits for the GPU, as the next plan must.
-            errors.append(float(((self.forward(batch) - expected).norm(dim=1) / expected.norm(dim=1)).mean()))
+            actual = self.forward(batch, upload(batch.tokens, ops.device))
+            errors.append(float(((actual - expected).norm(dim=1) / expected.norm(dim=1)).mean()))
         if not all(error <= _TRIAL_ERROR[ops.dtype.itemsize] for error in errors):
             raise ModelError("with paged attention, it did not give transformers' own results in a trial")
 

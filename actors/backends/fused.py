@@ -1,0 +1,59 @@
+"""The operations around attention, each as one of FlashInfer's kernels where it has one that fits."""
+
+import os
+
+import torch
+from torch import Tensor
+
+from actors.backends.dense import DenseOps
+from actors.backends.groups import Groups
+from actors.backends.interface import Activation, Matrix, Norm
+
+_VECTOR = 8  # The kernels load so many 16-bit numbers at a time.
+
+
+class FusedOps(DenseOps):
+    def __init__(
+        self, groups: Groups, tokens_per_block: int, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        super().__init__(groups, tokens_per_block, device, dtype)
+        # The other norm is compiled anew for each shape, and is chosen if its compiler happens to be there.
+        os.environ.setdefault("FLASHINFER_USE_CUDA_NORM", "1")
+        import flashinfer
+
+        self._rmsnorm = flashinfer.rmsnorm
+        self._rope = flashinfer.apply_rope_with_cos_sin_cache_inplace
+        self._activations = {"silu": flashinfer.silu_and_mul, "gelu_tanh": flashinfer.gelu_tanh_and_mul}
+
+    def compile(self) -> None:
+        """Have FlashInfer build each kernel, which it does on its first use."""
+        x = torch.zeros(1, 64, dtype=self.dtype, device=self.device)
+        self._rmsnorm(x, x[0])
+        self._rope(x[:, 0].int(), x, x.clone(), 64, x.float())
+        for activation in self._activations.values():
+            activation(x)
+
+    def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
+        if norm.weight.dtype != x.dtype:  # Gemma's weights are float32, which the kernel would misread.
+            return super().norm(x, norm, residual)
+        y: Tensor = self._rmsnorm(x, norm.weight, norm.epsilon)
+        return y if residual is None else residual.add_(y)
+
+    def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
+        if residual is None or matrix.bias is not None:
+            return super().linear(x, matrix, residual)
+        return residual.addmm_(x, matrix.weight.T, alpha=matrix.scale)  # The product's own kernel adds it.
+
+    def gated(self, x: Tensor, matrix: Matrix, activation: Activation = "silu") -> Tensor:
+        if matrix.outputs % _VECTOR:
+            return super().gated(x, matrix, activation)
+        y: Tensor = self._activations[activation](self.linear(x, matrix))
+        return y
+
+    def rotate(self, qkv: Tensor, table: Tensor, group: int) -> Tensor:
+        shape = self._groups.attention[group]
+        queries, keys, _ = qkv.split(
+            [n * shape.head_dim for n in (shape.query_heads, *[shape.kv_heads] * 2)], 1
+        )
+        self._rope(self._positions, queries, keys, shape.head_dim, table)
+        return qkv
