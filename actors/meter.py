@@ -89,6 +89,7 @@ class Meter:
                 totals.first_token.add(now - self._began)
                 if update.report:
                     self._record_prompt(update.report)
+            totals.inter_token.add(0, len(update.tokens[1:]))  # They come with the first.
         elif update.tokens:
             totals.inter_token.add((now - self._updated) / len(update.tokens), len(update.tokens))
         self._updated = now

@@ -24,6 +24,7 @@ class Roster:
         self.info: ModelInfo | None = None
         self.started = False  # All replicas have been up at once, or the cluster served before this ingress.
         self._greeted: set[str] = set()
+        self._met: set[str] = set()  # Have answered once, whatever became of them.
 
     def serving(self) -> list[str]:
         return [replica for replica in self.handle.replicas() if replica in self._greeted]
@@ -37,6 +38,7 @@ class Roster:
             running = self.handle.replicas()
             self._greeted.intersection_update(running)
             greetings: dict[str, Greeting] = await self.ask(set(running) - self._greeted, "greet")
+            self._met = self._met.intersection(running).union(greetings)
             # In an update to another model, the other one's replicas would misread this ingress's tokens.
             greetings = {replica: each for replica, each in greetings.items() if each.model == self._model}
             self._greeted.update(greetings)
@@ -46,9 +48,11 @@ class Roster:
             await asyncio.sleep(POLL_S)
 
     async def wait_for_any(self, timeout_s: float) -> None:
-        deadline = time.monotonic() + timeout_s
+        """A rolling update stops the last old replica as the first new one starts: wait for its greeting."""
+        began = time.monotonic()
         while not self.serving():
-            if time.monotonic() >= deadline:
+            newcomers = not self._met.issuperset(self.handle.replicas())
+            if time.monotonic() - began >= max(timeout_s, _ANSWER_TIMEOUT_S if newcomers else 0):
                 raise UnavailableError("no replica is running; try again shortly")
             await asyncio.sleep(POLL_S)
 

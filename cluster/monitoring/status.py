@@ -14,7 +14,7 @@ class StatusError(RuntimeError):
 
 
 def fetch_status(url: str, admin_key: str | None) -> dict[str, Any]:
-    headers = {"Authorization": f"Bearer {admin_key}".encode()} if admin_key else {}
+    headers = {b"Authorization": f"Bearer {admin_key}".encode()} if admin_key else {}
     try:
         response = httpx.get(f"{url.rstrip('/')}/admin/status", headers=headers, timeout=15)
     except httpx.LocalProtocolError:  # Its message quotes the header.

@@ -23,6 +23,14 @@ helm.sh/chart: {{ .Chart.Name }}-{{ .Chart.Version }}
 {{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
 {{- end }}
 
+{{- define "saltern.minReplicas" -}}
+{{ .Values.autoscaling.enabled | ternary .Values.autoscaling.minReplicas (.Values.config.replicas | default 1) }}
+{{- end }}
+
+{{- define "saltern.maxReplicas" -}}
+{{ .Values.autoscaling.enabled | ternary .Values.autoscaling.maxReplicas (.Values.config.replicas | default 1) }}
+{{- end }}
+
 {{- define "saltern.adminSecret" -}}
 {{ .Values.secrets.adminKey | default (printf "%s-admin" (include "saltern.name" .)) }}
 {{- end }}

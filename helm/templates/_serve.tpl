@@ -28,19 +28,14 @@ applications:
     deployments:
       - name: Replica
         max_surge_percent: {{ .Values.maxSurgePercent }}
-        {{- with .Values.autoscaling }}
-        {{- if .enabled }}
+        {{- /* Also for a fixed count, since Serve restarts the replicas when this section comes or goes. */}}
         num_replicas: auto
         autoscaling_config:
-          min_replicas: {{ .minReplicas }}
-          max_replicas: {{ .maxReplicas }}
-          target_ongoing_requests: {{ .targetRequests }}
-          upscale_delay_s: {{ .upscaleDelaySeconds }}
-          downscale_delay_s: {{ .downscaleDelaySeconds }}
-        {{- else }}
-        num_replicas: {{ $.Values.config.replicas | default 1 }}
-        {{- end }}
-        {{- end }}
+          min_replicas: {{ include "saltern.minReplicas" . }}
+          max_replicas: {{ include "saltern.maxReplicas" . }}
+          target_ongoing_requests: {{ .Values.autoscaling.targetRequests }}
+          upscale_delay_s: {{ .Values.autoscaling.upscaleDelaySeconds }}
+          downscale_delay_s: {{ .Values.autoscaling.downscaleDelaySeconds }}
       - name: Ingress
         num_replicas: {{ .Values.config.ingress_replicas | default 1 }}
         # Only the head has the API keys, and a worker that ran an ingress could not be scaled away.

@@ -1,5 +1,5 @@
 {{- if .Values.podDisruptionBudget.enabled }}
-{{- $replicas := .Values.autoscaling.enabled | ternary .Values.autoscaling.minReplicas (.Values.config.replicas | default 1) }}
+{{- $replicas := include "saltern.minReplicas" . }}
 apiVersion: policy/v1
 kind: PodDisruptionBudget
 metadata:

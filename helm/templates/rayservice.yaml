@@ -1,8 +1,6 @@
 {{- include "saltern.check" . -}}
-{{- $scaling := .Values.autoscaling -}}
-{{- $replicas := .Values.config.replicas | default 1 -}}
-{{- $least := $scaling.enabled | ternary $scaling.minReplicas $replicas | int -}}
-{{- $most := $scaling.enabled | ternary $scaling.maxReplicas $replicas | int -}}
+{{- $least := include "saltern.minReplicas" . -}}
+{{- $most := include "saltern.maxReplicas" . -}}
 {{- $surge := div (add (mul $most .Values.maxSurgePercent) 99) 100 -}}
 apiVersion: ray.io/v1
 kind: RayService

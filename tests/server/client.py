@@ -2,8 +2,10 @@
 
 import json
 import random
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import httpx
@@ -31,6 +33,29 @@ def eventually(condition, timeout_s=30):
 def at_once(function, items, workers=32):
     with ThreadPoolExecutor(workers) as pool:
         return list(pool.map(function, items))
+
+
+@contextmanager
+def steady_load(client, prefix, clients=6):
+    """Yields the answers so far. Any failure, and any answer but the cold one, fails the test."""
+    questions = [prefix + prompt(f"question {number}", 20) for number in range(6)]
+    expected = [client.cold(question, 24).text for question in questions]
+    answers, done = [], threading.Event()
+
+    def ask(turn):
+        while not done.is_set():
+            turn = (turn + 1) % len(questions)
+            answers.append(answer := client.complete(questions[turn], 24))
+            assert answer.text == expected[turn]
+
+    with ThreadPoolExecutor(clients) as pool:
+        workers = [pool.submit(ask, number) for number in range(clients)]
+        try:
+            yield answers
+        finally:
+            done.set()
+            for worker in workers:
+                worker.result()
 
 
 @dataclass

@@ -22,12 +22,13 @@ _AGENT_PORTS = ("dashboard-agent-listen", "min-worker", "max-worker")
 
 
 class RayCluster:
-    def __init__(self):
+    def __init__(self, **environment):
         self.folder = make_folder()
         self.nodes = []
         self._gcs_port, self._dashboard_port, self._http_port = free_port(), free_port(), free_port()
         self.url = f"http://127.0.0.1:{self._http_port}"
-        self._environment = private_environment(self.folder) | {"SALTERN_ADMIN_KEY": ADMIN_KEY}
+        self.dashboard_url = f"http://127.0.0.1:{self._dashboard_port}"
+        self._environment = private_environment(self.folder) | {"SALTERN_ADMIN_KEY": ADMIN_KEY} | environment
         for name in TRANSPORT_ENVIRONMENT:  # The application has to bring these itself.
             del self._environment[name]
 
@@ -58,23 +59,30 @@ class RayCluster:
         eventually(lambda: ready in log.read_text() or node.poll() is not None, 180)
         assert node.poll() is None, log.read_text()
 
-    def deploy(self, settings, replicas):
-        """The shipped serve.yaml, on loopback, with two ingress replicas on the head node."""
+    def deploy(self, settings, replicas, **replica_options):
+        """The shipped serve.yaml, with two ingress replicas on the head node."""
         config = yaml.safe_load((files("cluster") / "serve.yaml").read_text())
-        config |= {
-            "proxy_location": "HeadOnly",
-            "http_options": {"host": "127.0.0.1", "port": self._http_port},
-        }
         (application,) = config["applications"]
         application["args"] = settings
         deployments = {each["name"]: each for each in application["deployments"]}
-        deployments["Replica"]["num_replicas"] = replicas
+        deployments["Replica"] |= {"num_replicas": replicas, **replica_options}
         on_head = {"num_cpus": 0, "resources": {"node:__internal_head__": 0.01}}
         deployments["Ingress"] |= {"num_replicas": 2, "ray_actor_options": on_head}
+        self.apply(config)
+
+    def apply(self, config):
+        """Any Serve config, moved to one port on loopback."""
+        http = {"host": "127.0.0.1", "port": self._http_port}
         file = self.folder / "serve.yaml"
-        file.write_text(yaml.safe_dump(config))
-        command = [BIN / "serve", "deploy", file, "--address", f"http://127.0.0.1:{self._dashboard_port}"]
+        file.write_text(yaml.safe_dump(config | {"proxy_location": "HeadOnly", "http_options": http}))
+        command = [BIN / "serve", "deploy", file, "--address", self.dashboard_url]
         subprocess.run(command, env=self._environment, cwd=self.folder, check=True)
+
+    def application(self):
+        """What `serve status` shows, without its seconds of imports."""
+        token = Path(self._environment["RAY_AUTH_TOKEN_PATH"]).read_text()
+        url, headers = f"{self.dashboard_url}/api/serve/applications/", {"Authorization": f"Bearer {token}"}
+        return httpx.get(url, headers=headers, trust_env=False, timeout=60).json()["applications"]["saltern"]
 
     def is_healthy(self):
         with suppress(httpx.TransportError):

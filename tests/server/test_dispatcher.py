@@ -127,6 +127,21 @@ async def test_a_stream_leaves_a_host_that_falls_silent(dispatcher, wire, engine
     assert (tokens, report.replica, wire.calls) == (expected, "a", ["a", "b"])
 
 
+async def test_a_request_waits_for_a_replica_that_has_only_just_started(dispatcher, wire):
+    wire.running.remove("b")
+    await asyncio.sleep(2 * roster.POLL_S)
+    wire.running[:] = ["b"]
+    assert (await answer(dispatcher, [5]))[1].replica == "b"
+
+
+async def test_an_ingress_leaves_out_the_replicas_of_another_model(config, wire):
+    dispatcher = Dispatcher(config, roster.Roster(wire, "another"), EmbeddedStore())
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(dispatcher.settle(), 3 * roster.POLL_S)
+    assert not await dispatcher.healthy()
+    await dispatcher.close()
+
+
 async def wanted_from_a(engines, name):
     tokens = prompt(name, 4 * BLOCK + 1)
     expected, _ = await answer(engines["a"], tokens)

@@ -3,17 +3,14 @@
 import itertools
 import re
 import signal
-import threading
 import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import httpx
 import pytest
 import redis
 
-from tests.server.client import BLOCK, Answer, Client, at_once, eventually, prompt, retained
+from tests.server.client import BLOCK, Answer, Client, at_once, eventually, prompt, retained, steady_load
 from tests.server.ray_cluster import ADMIN_KEY, RayCluster
 
 pytestmark = pytest.mark.timeout(600)
@@ -53,29 +50,6 @@ def client(cluster):
     client = Client(cluster.url, ADMIN_KEY)
     client.await_replicas(REPLICAS)
     return client
-
-
-@contextmanager
-def steady_load(client, prefix, clients=6):
-    """Yields the answers so far. Any failure, and any answer but the cold one, fails the test."""
-    questions = [prefix + prompt(f"question {number}", 20) for number in range(6)]
-    expected = [client.cold(question, 24).text for question in questions]
-    answers, done = [], threading.Event()
-
-    def ask(turn):
-        while not done.is_set():
-            turn = (turn + 1) % len(questions)
-            answers.append(answer := client.complete(questions[turn], 24))
-            assert answer.text == expected[turn]
-
-    with ThreadPoolExecutor(clients) as pool:
-        workers = [pool.submit(ask, number) for number in range(clients)]
-        try:
-            yield answers
-        finally:
-            done.set()
-            for worker in workers:
-                worker.result()
 
 
 def copy_to_another_replica(client, tokens, **fields):
