@@ -8,6 +8,10 @@
 #define VALUE_RUN 32   // So many values stay in the L1 cache while all queries sum them.
 #define KEYS_AHEAD 16  // Pages are scattered, so the processor cannot guess which keys come next.
 
+struct range {
+    int start, end;
+};
+
 // Each query has a lane, and together they fill `width` vectors, which is 1 or 2.
 struct work {
     int dim, width, key_count;
@@ -54,12 +58,12 @@ static floats weigh(const struct work *work, int w) {
 }
 
 // Adds `dims` dimensions, from `d` on, of a run of values to the outputs of `count` queries.
-INLINE void mix_tile(const struct work *work, int run, int d, int dims, int query, int count) {
+INLINE void mix_tile(const struct work *work, struct range run, int d, int dims, int query, int count) {
     floats sums[MIX_QUERIES][2], *outputs = work->outputs + 2 * (d + query);
     UNROLLED for (int i = 0; i < 2 * count; i++) sums[i / 2][i % 2] = outputs[i];
     int64_t at = work->value_distance + d, stride = work->width * LANES;
-    const float *weights = (const float *)work->scores + run * stride + query;
-    const float *const *key = work->keys + run, *const *end = key + smaller(VALUE_RUN, work->key_count - run);
+    const float *weights = (const float *)work->scores + run.start * stride + query;
+    const float *const *key = work->keys + run.start, *const *end = work->keys + run.end;
     for (; key < end; key++, weights += stride) {
         floats low = load_some(*key + at, dims), high = load_some(*key + at + LANES, dims - LANES);
         __builtin_prefetch(key[VALUE_RUN] + at);
@@ -71,7 +75,7 @@ INLINE void mix_tile(const struct work *work, int run, int d, int dims, int quer
     UNROLLED for (int i = 0; i < 2 * count; i++) outputs[i] = sums[i / 2][i % 2];
 }
 
-static __attribute__((noinline)) void mix_run(const struct work *work, int run, int query, int count) {
+static __attribute__((noinline)) void mix_run(const struct work *work, struct range run, int query, int count) {
     int d = 0;
     UNROLLED for (int constant = 1; constant <= MIX_QUERIES; constant++)
         if (count == constant)
@@ -80,12 +84,13 @@ static __attribute__((noinline)) void mix_run(const struct work *work, int run, 
         for (int i = 0; i < count; i++) mix_tile(work, run, d, work->dim - d, query + i, 1);
 }
 
-static void mix(const struct work *work, int queries) {
-    int count = divide_up(queries, divide_up(queries, MIX_QUERIES));
-    memset(work->outputs, 0, divide_up(work->dim, PANEL) * PANEL * 2 * sizeof(floats));
-    for (int run = 0; run < work->key_count; run += VALUE_RUN)
-        for (int query = 0; query < queries; query += count)
-            mix_run(work, run, query, smaller(count, queries - query));
+static void mix(const struct work *work, struct range keys, struct range queries) {
+    int total = queries.end - queries.start, count = divide_up(total, divide_up(total, MIX_QUERIES));
+    for (int key = keys.start; key < keys.end; key += VALUE_RUN) {
+        struct range run = {key, smaller(key + VALUE_RUN, keys.end)};
+        for (int query = queries.start; query < queries.end; query += count)
+            mix_run(work, run, query, smaller(count, queries.end - query));
+    }
 }
 
 static void list_keys(struct work *work, const struct op *op, struct tile tile, int head, int at, int end) {
@@ -117,7 +122,35 @@ static void find_keys(struct work *work, const struct op *op, struct tile tile, 
     work->own_start = larger(work->own_start, work->shared_keys);
     list_keys(work, op, tile, head, 0, work->shared_keys);
     list_keys(work, op, tile, head, work->own_start, end);
-    for (int i = 0; i < VALUE_RUN; i++) work->keys[work->key_count + i] = work->keys[work->key_count - 1];
+}
+
+// Lists the prefix once, and then each sequence's own keys as if they were items packed behind it.
+static void find_keys_behind_prefix(struct work *work, const struct op *op, struct tile tile, int head) {
+    const struct group *group = op->group;
+    int per_row = group->query_heads / group->kv_heads, start = 0;
+    work->shared_keys = work->own_start = work->common_keys = tile.prefix_keys;
+    list_keys(work, op, tile, head, 0, tile.prefix_keys);
+    for (int lane = 0; lane < PANEL; lane++) {
+        if (lane < tile.queries && lane % per_row == 0) {
+            int row = (tile.first_query + lane) / per_row, offset = group->offsets[row];
+            tile.table_origin = group->blocks[row] - offset / group->tokens_per_block;
+            start = work->key_count;
+            list_keys(work, op, tile, head, tile.prefix_keys, offset + 1);
+        }
+        work->shared_ends[lane / LANES][lane % LANES] = tile.prefix_keys;
+        work->own_starts[lane / LANES][lane % LANES] = start;
+        work->offsets[lane / LANES][lane % LANES] = work->key_count - 1;
+    }
+}
+
+// No query touches another sequence's values: a weight of zero would not keep a NaN among them out.
+static void mix_behind_prefix(const struct work *work, struct tile tile, int per_row) {
+    mix(work, (struct range){0, tile.prefix_keys}, (struct range){0, tile.queries});
+    for (int lane = 0; lane < tile.queries; lane += per_row) {
+        int w = lane / LANES, i = lane % LANES;
+        mix(work, (struct range){work->own_starts[w][i], work->offsets[w][i] + 1},
+            (struct range){lane, lane + per_row});
+    }
 }
 
 // Where a KV head's query lies in an array of rows.
@@ -150,14 +183,18 @@ static void attention_task(const void *job, int task, int thread) {
         .outputs = scratch,  // The queries are done with by then.
         .keys = (const float **)(scratch + 2 * (dim + PANEL)),
     };
-    find_keys(&work, op, tile, head);
+    if (tile.prefix_keys) find_keys_behind_prefix(&work, op, tile, head);
+    else find_keys(&work, op, tile, head);
+    for (int i = 0; i < VALUE_RUN; i++) work.keys[work.key_count + i] = work.keys[work.key_count - 1];
     work.scores = (floats *)work.keys + 2 * divide_up(work.key_count + VALUE_RUN, LANES);
 
     gather_queries(&work, op, tile, head);
     if (work.width == 1) score(&work, 1, SCORE_KEYS);
     else score(&work, 2, 6);
     for (int w = 0; w < work.width; w++) totals[w] = weigh(&work, w);
-    mix(&work, tile.queries);
+    memset(work.outputs, 0, divide_up(dim, PANEL) * PANEL * 2 * sizeof(floats));
+    if (tile.prefix_keys) mix_behind_prefix(&work, tile, group->query_heads / group->kv_heads);
+    else mix(&work, (struct range){0, work.key_count}, (struct range){0, tile.queries});
     for (int query = 0; query < tile.queries; query++) {
         float *out = op->out + query_at(group, head, tile.first_query + query, op->outputs);
         for (int d = 0; d < dim; d += LANES) {

@@ -3,14 +3,14 @@
 import ctypes
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from actors.backends.batch import Batch, Ints, Table
+from actors.backends.batch import Batch, Ints
 from actors.backends.cpu.library import ACTIVATIONS, WEIGHT_TYPES, Group, Kernels, Mamba, Op, OpKind
 from actors.backends.cpu.recording import Recording
+from actors.backends.cpu.tiling import tile
 from actors.backends.groups import Groups
 from actors.backends.interface import Activation, Forward, Matrix, Mixer, Norm
 
@@ -23,6 +23,8 @@ class CpuBackend:
 
     def __init__(self, groups: Groups, tokens_per_block: int, kernels: Kernels) -> None:
         self._kernels = kernels
+        self._shapes = groups.attention
+        self._tokens_per_block = tokens_per_block
         self._groups = [
             Group(g.query_heads, g.kv_heads, g.head_dim, tokens_per_block, g.scale) for g in groups.attention
         ]
@@ -52,14 +54,17 @@ class CpuBackend:
             mamba.pages, (mamba.page_floats, mamba.layer_floats, _) = pools[-1].data_ptr(), pools[-1].stride()
 
     def plan(self, batch: Batch) -> None:
-        keys = int(batch.offsets.max()) + 1
+        lanes, threads = self._kernels.lanes, self._kernels.threads
+        tilings = [
+            tile(batch, table, shape, self._tokens_per_block, lanes, threads)
+            for shape, table in zip(self._shapes, batch.tables, strict=True)
+        ]
+        keys = max((keys for _, keys in tilings), default=0)
         floats = max((self._kernels.scratch_floats(g.head_dim, keys) for g in self._groups), default=0)
-        if len(self._scratch) < floats * self._kernels.threads:
-            self._scratch = torch.empty(2 * floats * self._kernels.threads, dtype=torch.float32)
-        self._planned: list[object] = [batch]  # The groups hold only addresses.
-        for group, table in zip(self._groups, batch.tables, strict=True):
-            tiles = self._tiles(batch, table, group.query_heads // group.kv_heads)
-            self._planned.append(tiles)
+        if len(self._scratch) < floats * threads:
+            self._scratch = torch.empty(2 * floats * threads, dtype=torch.float32)
+        self._planned = batch, tilings  # The groups hold only addresses.
+        for group, table, (tiles, _) in zip(self._groups, batch.tables, tilings, strict=True):
             group.scratch, group.scratch_floats = self._scratch.data_ptr(), floats
             group.tile_count = len(tiles)
             _point(group, tiles=tiles, table=table.slots, blocks=table.blocks, own_starts=table.own_starts)
@@ -152,16 +157,6 @@ class CpuBackend:
         if padding := -parts.shape[1] % (lanes if gated else 2 * lanes):
             parts = functional.pad(parts, (0, 0, 0, padding))
         return parts.view(2, -1, lanes, inputs).transpose(0, 1) if gated else parts.view(-1, 2, lanes, inputs)
-
-    def _tiles(self, batch: Batch, table: Table, queries_per_row: int) -> Ints:
-        size = 2 * self._kernels.lanes
-        starts = (batch.row_starts * queries_per_row).tolist()
-        tiles = [
-            (first, min(size, end - first), origin)
-            for start, end, origin in zip(starts, starts[1:], table.origins.tolist(), strict=False)
-            for first in range(start, end, size)
-        ]
-        return np.array(tiles, np.int32)
 
 
 class _Replay:

@@ -15,8 +15,9 @@ enum activation { SILU, GELU_TANH };
 enum weight_type { FLOAT32, BFLOAT16, FLOAT16 };
 
 // Up to PANEL queries of one sequence. A KV head's queries are numbered by row, then by query head.
+// With `prefix_keys`, it has whole rows instead, each a sequence, whose first so many keys lie in the same pages.
 struct tile {
-    int32_t first_query, queries, table_origin;
+    int32_t first_query, queries, table_origin, prefix_keys;
 };
 
 // One attention group's pages, and this step's way into them.
