@@ -158,7 +158,8 @@ class Ledger:
                 self.ghosts.add(page.key, page.owner)
             self.trees[page.group].remove(page)
             page.published, page.deadline = False, None
-            page.key = page.key if page.disk_slot != NO_SLOT else b""  # The file still goes by it.
+            if page.disk_slot == NO_SLOT and not page.busy:  # A file, or one being written, still goes by it.
+                page.key = b""
         self.settle(page)
 
     def lose(self, page: Page) -> None:

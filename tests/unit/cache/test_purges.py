@@ -1,5 +1,5 @@
 from kvcache import purges
-from kvcache.keys import Scope
+from kvcache.keys import Scope, tenant_key
 from kvcache.purges import Purge, PurgeLog
 from tests.unit.cache.harness import Harness, run_of
 
@@ -29,6 +29,15 @@ def test_the_stored_form_is_as_documented_and_damage_empties_it():
     assert (data[:12], data[28:]) == (b"SALTPURG\x01\0\0\0", A + bytes(16) + b"\0\0\0\0\0\0\0\x40")
     assert list(PurgeLog.decode(data)) == list(log)
     assert list(PurgeLog.decode(data[:-1])) == []
+
+
+def test_a_page_that_is_purged_while_it_is_written_leaves_no_file():
+    cache = Harness(device=3, disk=3)
+    cache.store(run_of(2), tenant="a")
+    cache.cache.flush()
+    assert cache.storage.flights and cache.cache.purge({Scope(tenant_key("a"))}) == 2
+    cache.wait()
+    assert cache.storage.seen["device to disk"] == 2 and not cache.storage.files
 
 
 def test_under_an_embargo_nothing_is_served_from_disk():
