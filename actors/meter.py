@@ -7,9 +7,9 @@ same totals, and none are lost with it.
 from bisect import bisect_left
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
-from actors.requests import CacheReport, Request, ScoreRequest, Update
+from actors.requests import CacheReport, MissReason, Request, ScoreRequest, Update
 from kvcache.manager import Census
 from router.status import ReplicaStatus
 
@@ -42,17 +42,22 @@ class Histogram:
         self.sum_s += seconds * times
 
 
+def _zeros(*names: str) -> Counter[str]:
+    """Prometheus misses the first rise of a series that did not begin at 0."""
+    return Counter(dict.fromkeys(names, 0))
+
+
 @dataclass(slots=True)
 class Totals:
     """Since the replica started."""
 
     prompt_tokens: Counter[str] = field(default_factory=Counter)  # By tenant.
     hit_tokens: Counter[tuple[str, str]] = field(default_factory=Counter)  # By tenant and tier.
-    misses: Counter[str] = field(default_factory=Counter)  # Requests, by reason.
-    outcomes: Counter[str] = field(default_factory=Counter)
+    misses: Counter[str] = field(default_factory=lambda: _zeros(*get_args(MissReason)))  # In requests.
+    outcomes: Counter[str] = field(default_factory=lambda: _zeros(*get_args(Outcome)))
     generation_tokens: int = 0
     predicted_tokens: int = 0
-    mispredicted_tokens: Counter[str] = field(default_factory=lambda: Counter(over=0, under=0))
+    mispredicted_tokens: Counter[str] = field(default_factory=lambda: _zeros("over", "under"))
     failovers: int = 0
     first_token: Histogram = field(default_factory=Histogram)
     inter_token: Histogram = field(default_factory=Histogram)

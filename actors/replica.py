@@ -100,7 +100,7 @@ class Replica:
     async def greet(self) -> Greeting:
         self._engine.check_health()
         replicas = serve.get_replica_context().world_size
-        return Greeting(self._engine.info, replicas, self._model, bool(self._totals.outcomes))
+        return Greeting(self._engine.info, replicas, self._model, self._totals.outcomes.total() > 0)
 
     async def stream(
         self, request: Request, fetch: PeerFetch | None, ticket: Ticket

@@ -1,4 +1,4 @@
-"""Compiles FlashInfer's attention kernels into its cache, without a GPU. The Dockerfile runs this.
+"""Compiles FlashInfer's kernels into its cache, without a GPU. The Dockerfile runs this.
 
 python -m actors.backends.prebuild bfloat16:128 bfloat16:256:window
 """
@@ -9,7 +9,7 @@ import sys
 import torch
 
 
-def prebuild(kernel: str) -> None:
+def prebuild_attention(kernel: str) -> None:
     """Makes the call that a wrapper makes on its first plan."""
     from flashinfer.prefill import get_batch_prefill_module
 
@@ -23,6 +23,17 @@ def prebuild(kernel: str) -> None:
     )
 
 
+def prebuild_small_kernels() -> None:
+    """Those of `FusedOps`, which suit every model."""
+    from flashinfer import activation, norm, rope
+
+    norm.get_norm_module()
+    rope.get_rope_module()
+    for name in ("silu", "gelu_tanh"):
+        activation.get_act_and_mul_module(name)
+
+
 if __name__ == "__main__":
     for argument in sys.argv[1:]:
-        prebuild(argument)
+        prebuild_attention(argument)
+    prebuild_small_kernels()

@@ -44,7 +44,8 @@ def describe_status(status: dict[str, Any]) -> RenderableType:
     return Group(
         f"{status['model']} on {len(replicas)} replica(s)",
         f"Hit {_percent(hits.total(), prompt_tokens)} of {prompt_tokens:,} prompt tokens{_listed(hits)}",
-        f"Missed in {misses.total():,} request(s){_listed(misses)}",
+        f"{misses.total():,} request(s) missed in part or whole{_listed(misses)}",
+        "The tiers' columns show the part of their slots that is taken.",
         _replica_table(replicas, slots),
         *([_tenant_table(status["tenants"], slots)] if status["tenants"] else []),
     )
@@ -59,7 +60,7 @@ def _replica_table(replicas: list[dict[str, Any]], slots: Counter[str]) -> Table
             str(replica["running"]),
             str(replica["waiting"]),
             _percent(sum(replica["hit_tokens"].values()), replica["prompt_tokens"]),
-            *(f"{_percent(tier['total'] - tier['free'], tier['total'])} full" for tier in tiers),
+            *(_percent(tier["total"] - tier["free"], tier["total"]) for tier in tiers),
             "unknown" if replica["index_lag_s"] is None else f"{replica['index_lag_s']:.1f} s",
         )
     return table

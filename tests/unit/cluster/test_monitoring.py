@@ -46,7 +46,7 @@ def test_a_request_is_timed_from_its_routing_and_counted_once():
         "saltern:misses_total routed_away": 1,
         "saltern:mispredicted_hit_tokens_total over": 16,
         "saltern:requests_total stop": 1,
-        "saltern:requests_total closed": None,
+        "saltern:requests_total closed": 0,
         "saltern:drops_total": 7,
         "saltern:index_lag_seconds": None,
     }

@@ -1,0 +1,21 @@
+import torch
+
+from actors.backends.prebuild import prebuild_attention, prebuild_small_kernels
+from actors.config import EngineConfig
+from actors.models.checkpoint import Checkpoint
+from actors.runner import ModelRunner
+from tests.model.checkpoints import tiny_llama
+from tests.model.flashinfer_stand_in import emulate_gpu
+
+
+def test_a_start_compiles_nothing_that_the_image_has_not(tmp_path, monkeypatch):
+    model = tiny_llama(tmp_path, dtype=torch.bfloat16, max_position_embeddings=64)
+    calls = emulate_gpu(monkeypatch)
+    prebuild_attention("bfloat16:64")
+    prebuild_small_kernels()
+    prebuilt = calls["compile"], calls["compile small"]
+
+    ModelRunner(Checkpoint.open(str(model)), EngineConfig()).free_device_bytes(64, 2)
+
+    assert calls["multi-item run"]
+    assert (calls["compile"], calls["compile small"]) == prebuilt
