@@ -37,7 +37,11 @@ class Lessor:
 
 
 class Lease:
-    """Each step is `reserve`, `prepare` until it is true, `begin_step`, the computation, and `commit`."""
+    """Each step is `reserve`, `prepare` until it is true, `begin_step`, the computation, and `commit`.
+
+    Without a state group, a step may be reserved and begun while the one before it still computes, provided
+    that they compute in that order. Each then ends in its turn.
+    """
 
     def __init__(self, lessor: Lessor, terms: Terms, tables: list[BlockTable], tokens: int) -> None:
         self.computed = tokens  # The leading tokens whose state is in the pages.
@@ -50,10 +54,11 @@ class Lease:
         self._lessor = lessor
         self._terms = terms
         self._tables = tables
+        self._recurrent = any(isinstance(table, StateTable) for table in tables)
         self._began = (terms.ledger.now, tokens)
         self._ready = False
         self._broken = False
-        self._in_step = False
+        self._steps = 0  # Begun and not ended.
         self._released = False
 
     @property
@@ -115,36 +120,46 @@ class Lease:
 
     def next_stop(self, tokens: int) -> int:
         """Where a step that could run to `tokens` should end, so that a recurrent state can be kept."""
-        if any(isinstance(table, StateTable) and table.publishes for table in self._tables):
+        if self._recurrent and any(
+            isinstance(table, StateTable) and table.publishes for table in self._tables
+        ):
             return next((stop for stop in self._terms.landmarks if self.computed < stop < tokens), tokens)
         return tokens
 
     def begin_step(self) -> list[PageCopy]:
         """Pin the slots until `commit` or `abort_step`. Returns the copies to make before computing."""
-        assert self._ready and not self._in_step
-        self._in_step = True
-        if self.quiet_tokens:
+        assert self._ready
+        self._steps += 1
+        assert self._steps == 1 or not self._recurrent
+        if self.quiet_tokens or self._steps > 1:
             return []
         return [copy for table in self._tables for copy in table.copies(self.computed)]
 
     def commit(self, tokens: int) -> None:
         """The chain's first `tokens` tokens have been computed: publish their whole blocks."""
         if self.computed <= tokens <= self.quiet_tokens and not self._released:
-            self.computed, self._in_step = tokens, False
+            self.computed = tokens
+            if self._steps:
+                self._steps -= 1
             return
         if not self.computed <= tokens <= len(self._terms.chain):
             raise ValueError(f"can commit {self.computed} to {len(self._terms.chain)} tokens, not {tokens}")
-        assert self._ready and not any(table.lacking(tokens, 0) for table in self._tables)
-        self.computed = tokens
+        assert (self._ready or self._steps) and not any(table.lacking(tokens, 0) for table in self._tables)
+        self.computed, self._terms.pinned = tokens, self._steps > 1
         for table in self._tables:
             table.commit(tokens)
-        self.quiet_tokens = min(table.quiet_tokens(tokens) for table in self._tables)
+        self.quiet_tokens = min(table.quiet_tokens(tokens) for table in self._tables) if self._ready else 0
         self._announce()
         self._end_step()
 
     def abort_step(self) -> None:
         """The step failed, and may have left anything in the private pages. Only `release` may follow."""
         self._broken = True
+        self._end_step()
+
+    def discard_step(self) -> None:
+        """End a step that began before the release. What was committed before it is still kept."""
+        assert self._released
         self._end_step()
 
     def fork(self, chain: Chain, tokens: int) -> Hit | None:
@@ -160,7 +175,7 @@ class Lease:
 
     def suspend(self) -> None:
         """Let the cache move the pages to colder tiers. `reserve` resumes."""
-        assert self.running and not self._in_step
+        assert self.running and not self._steps
         for table in self._tables:
             self._broken |= table.source is not None  # Nothing keeps a page that was only to be copied.
             table.drop_source()
@@ -169,10 +184,10 @@ class Lease:
         self._lessor.short.discard(self)
 
     def release(self) -> None:
-        """Give everything back. During a step, that happens when the step ends."""
+        """Give everything back. During a step, that happens when the last one ends."""
         if not self._released:
             self._released = True
-            if not self._in_step:
+            if not self._steps:
                 self._close()
 
     def _stop_storing(self, scopes: Container[Scope]) -> None:
@@ -186,9 +201,10 @@ class Lease:
         self._terms.fresh.clear()
 
     def _end_step(self) -> None:
-        was_in_step, self._in_step = self._in_step, False
-        if self._released and was_in_step:
-            self._close()
+        if self._steps:
+            self._steps -= 1
+            if self._released and not self._steps:
+                self._close()
 
     def _learn(self) -> None:
         """Tell adaptive eviction how the blocks were used, and mark each page with its cohort."""

@@ -29,6 +29,7 @@ class Terms:
     # Token counts at which a later request is likely to resume, in rising order.
     landmarks: list[int]
     fresh: list[tuple[int, Page]] = field(default_factory=list)  # Just published, with their blocks.
+    pinned: bool = False  # A later step is using the slots, so no page may be swapped for another.
 
 
 class BlockTable:
@@ -151,7 +152,7 @@ class BlockTable:
             terms.fresh.append((block, own))
             return own
         terms.claims.claim([page], [terms.wishes[block]], terms.order)
-        if page.tier is not Tier.DEVICE and page.busy:
+        if terms.pinned or (page.tier is not Tier.DEVICE and page.busy):
             self._claimed.append(page)
             return own
         ledger.lock([page])

@@ -106,7 +106,10 @@ class EngineCore:
         limits = Limits(budget, config.max_queued_requests, config.kv_cache.enable_block_reuse)
         self._scheduler = Scheduler(self._cache, limits, replica_id)
         self._report()
-        self._loop = EngineLoop(self._cache, self._scheduler, self._run, self._clock, awake, self._report)
+        overlaps = layout.on_gpu if config.overlap_steps is None else config.overlap_steps
+        self._loop = EngineLoop(
+            self._cache, self._scheduler, self._launch, self._clock, awake, self._report, overlaps
+        )
         self.purger = Purger(self._cache, self._scheduler, self._storage, self._loop.call, clustered)
         self._loop.start()
         self._closing = threading.Lock()
@@ -187,9 +190,13 @@ class EngineCore:
         result: Any = await asyncio.wrap_future(self._loop.call(function))
         return result  # type: ignore[no-any-return]
 
-    def _run(self, step: Step) -> list[SpanResult]:
+    def _launch(self, step: Step) -> Callable[[], list[SpanResult]]:
+        finish = self._on_device(lambda: self._runner.launch(step))
+        return lambda: self._on_device(finish)
+
+    def _on_device(self, work: Callable[[], Result]) -> Result:
         try:
-            return self._runner.run(step)
+            return work()
         except Exception:
             if self._runner.layout.on_gpu:
                 try:

@@ -7,6 +7,8 @@ from actors.requests import FinishReason, GenerateRequest, InvalidRequestError, 
 from actors.step import Draw, Span, SpanResult, Targets
 from kvcache import Chain
 
+_NO_TOKENS: frozenset[int] = frozenset()
+
 
 class Generation(Job):
     def __init__(self, request: GenerateRequest, chain: Chain, matcher: Matcher | None = None) -> None:
@@ -17,31 +19,47 @@ class Generation(Job):
         self.family = request.family
         self._request = request
         self._matcher = matcher
+        self._needs_tokens = matcher is not None or request.sampling.penalises
         self._prompt_logprobs: list[TokenLogprob] = []
         if request.prompt_logprobs is not None:
             strand.max_hit = 0
 
     def span(self, strand: Strand, count: int) -> Span:
-        request, start = self._request, strand.computed
+        request, start = self._request, strand.computed + strand.under_way
         draw = targets = None
         if strand.max_hit is not None:
             assert request.prompt_logprobs is not None
             if wanted := request.prompt[start + 1 : start + 1 + count]:
                 targets = Targets(wanted, request.prompt_logprobs)
-        made = strand.goal - strand.prompt_tokens
-        if count == strand.behind and made < request.max_tokens:
-            banned = request.stop_tokens if made < request.min_tokens else frozenset()
+        made, unseen = start + count - strand.prompt_tokens, start + count - strand.goal
+        if unseen >= 0 and made < request.max_tokens:
+            banned = request.stop_tokens if made < request.min_tokens else _NO_TOKENS
             allowed = self._matcher.allowed if self._matcher else None
             draw = Draw(
-                request.sampling, strand.tokens, strand.prompt_tokens, banned, request.logprobs, allowed
+                request.sampling,
+                strand.tokens,
+                strand.prompt_tokens,
+                banned,
+                request.logprobs,
+                allowed,
+                unseen,
             )
         return strand.span(count, draw, targets)
+
+    def tokens_ahead(self, strand: Strand) -> int | None:
+        if strand.max_hit is not None:
+            return None
+        if lacking := strand.goal - strand.computed - strand.under_way:
+            return lacking
+        if strand.goal + 1 - strand.prompt_tokens >= self._request.max_tokens:
+            return 0
+        return None if self._needs_tokens else 1
 
     def apply(self, strand: Strand, span: Span, result: SpanResult) -> None:
         if strand.max_hit is not None:
             self._prompt_logprobs[span.start : span.end] = result.target_logprobs
             strand.max_hit = len(self._prompt_logprobs)  # Rows that have been read may come from the cache.
-        if strand.behind:
+        if strand.computed < strand.goal:
             return
         update = self.outbox()
         if strand.max_hit is not None:

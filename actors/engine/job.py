@@ -46,6 +46,10 @@ class Job(ABC):
     def apply(self, strand: Strand, span: Span, result: SpanResult) -> None:
         """Take in a computed span, which the strand has already committed."""
 
+    def tokens_ahead(self, strand: Strand) -> int | None:
+        """How many tokens could follow the step that is under way. None if that takes its results."""
+        return None
+
     def make_do(self, strand: Strand) -> bool:
         """Whether the job can get on in this step though this strand finds no room."""
         return False

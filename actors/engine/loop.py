@@ -6,11 +6,12 @@ import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, NamedTuple
 
+from actors.engine.batch import Batch
 from actors.engine.job import Job
 from actors.engine.mailbox import Mailbox, wake
-from actors.engine.scheduler import Batch, Scheduler
+from actors.engine.scheduler import Scheduler
 from actors.engine.speed import StepClock
 from actors.profiling import marked
 from actors.requests import QueueFullError, UnavailableError
@@ -24,6 +25,14 @@ _IDLE_S = 0.1  # How late a page may expire, or a copy be given up, while nothin
 _REPORT_S = 0.02
 
 
+class _Flight(NamedTuple):
+    """A step that is under way."""
+
+    batch: Batch
+    started: float
+    finish: Callable[[], list[SpanResult]] | Exception  # The latter if it could not even be launched.
+
+
 class EngineLoop:
     """Other threads reach it through `submit`, `cancel`, `call` and `stop`."""
 
@@ -31,16 +40,20 @@ class EngineLoop:
         self,
         cache: KvCacheManager,
         scheduler: Scheduler,
-        run: Callable[[Step], list[SpanResult]],
+        launch: Callable[[Step], Callable[[], list[SpanResult]]],
         clock: StepClock,
         awake: threading.Event,
         report: Callable[[], None],
+        overlaps: bool,
     ) -> None:
         self.stopped: UnavailableError | None = None
         self.last_turn = time.monotonic()
         self._cache = cache
         self._scheduler = scheduler
-        self._run_step = run
+        self._launch_step = launch
+        self._overlaps = overlaps
+        self._ahead: _Flight | None = None
+        self._landed = 0.0
         self._clock = clock
         self._awake = awake
         self._report = report
@@ -77,7 +90,7 @@ class EngineLoop:
         self._awake.set()
 
     def call(self, function: Callable[[], Any]) -> Future[Any]:
-        """Run a function between two steps. If it returns an errand, the future gets the errand's result."""
+        """Run a function on the engine's thread. If it returns an errand, the future gets that one's result."""
         future: Future[Any] = Future()
 
         def run() -> None:
@@ -125,6 +138,8 @@ class EngineLoop:
         try:
             while self.stopped is None:
                 self._turn()
+            if self._ahead is not None:
+                self._land(self._ahead)
         except BaseException as error:
             logger.exception("The engine has failed.")
             self._refuse(UnavailableError(f"the engine has failed ({type(error).__name__})"))
@@ -141,29 +156,46 @@ class EngineLoop:
             self._cache.advance(self.last_turn)
             for _ in range(len(self._inbox)):
                 self._inbox.popleft()()
-            batch = self._scheduler.plan()
+            flight, self._ahead = self._ahead, None
+            batch = flight.batch if flight else self._scheduler.plan()
         self._deliver(force_report=batch is None)
-        if batch is not None:
-            self._step(batch)
-            self._deliver(force_report=False)
-        elif not self._scheduler.unsettled:
-            self._awake.wait(_IDLE_S)
+        if batch is None:
+            if not self._scheduler.unsettled:
+                self._awake.wait(_IDLE_S)
+            return
+        flight = flight or self._launch(batch)
+        if self._overlaps and not isinstance(flight.finish, Exception):
+            with marked("schedule"):
+                ahead = self._scheduler.plan_ahead(batch)
+            self._ahead = self._launch(ahead) if ahead else None
+        self._land(flight)
+        self._deliver(force_report=False)
 
-    def _step(self, batch: Batch) -> None:
-        start = time.monotonic()
+    def _launch(self, batch: Batch) -> _Flight:
+        started = time.monotonic()
         try:
-            results = self._run_step(batch.step)
+            return _Flight(batch, started, self._launch_step(batch.step))
+        except UnavailableError:
+            raise
+        except Exception as error:
+            return _Flight(batch, started, error)
+
+    def _land(self, flight: _Flight) -> None:
+        batch = flight.batch
+        try:
+            if isinstance(flight.finish, Exception):
+                raise flight.finish
+            results = flight.finish()
         except UnavailableError:
             raise
         except Exception as error:
             logger.exception("A step of %d sequences failed.", len(batch.pieces))
             self._scheduler.fail(batch, f"the model failed on this request ({type(error).__name__})")
             return
-        end = time.monotonic()
-        self._clock.record(batch.tokens, end - start)
-        self._cache.advance(
-            end
-        )  # A countdown starts when the request ends, and not when its last step began.
+        began, self._landed = max(flight.started, self._landed), time.monotonic()
+        self._clock.record(batch.tokens, self._landed - began)
+        # A countdown starts when the request ends, and not when its last step began.
+        self._cache.advance(self._landed)
         self._scheduler.apply(batch, results)
 
     def _deliver(self, *, force_report: bool) -> None:

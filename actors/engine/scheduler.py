@@ -3,14 +3,14 @@
 from collections import Counter, deque
 from dataclasses import dataclass
 from itertools import islice
-from typing import NamedTuple
 
+from actors.engine.batch import Batch, Piece, pieces_ahead
 from actors.engine.job import Job
 from actors.engine.sharing import Computing
 from actors.engine.strand import Strand
 from actors.engine.waiting import WaitingRoom
 from actors.requests import CacheReport, RequestFailedError
-from actors.step import SpanResult, Step
+from actors.step import SpanResult
 from kvcache import Hit, KvCacheManager, StateGroup, WindowGroup
 from kvcache.keys import Owner, Scope, tenant_key
 
@@ -26,22 +26,11 @@ class Limits:
     reuses: bool = True
 
 
-class Piece(NamedTuple):
-    job: Job
-    strand: Strand
-    tokens: int
-
-
-class Batch(NamedTuple):
-    pieces: list[Piece]
-    step: Step
-    tokens: int
-
-
 class Scheduler:
     """The oldest running job can always take the room of younger ones, so something always gets on.
 
-    The owner calls `plan`, runs the step, calls `apply` or `fail`, and drains `changed`.
+    The owner calls `plan`, runs the step, calls `apply` or `fail`, and drains `changed`. While one step
+    is under way it may `plan_ahead` the next. It ends steps in their order, and all before the next `plan`.
     """
 
     def __init__(self, cache: KvCacheManager, limits: Limits, replica: str) -> None:
@@ -72,7 +61,6 @@ class Scheduler:
         return self._cache.purge(scopes)
 
     def cancel(self, job: Job) -> None:
-        """Only between steps."""
         if not job.done:
             self._end(job)
 
@@ -92,17 +80,41 @@ class Scheduler:
             return self._unstall(pieces)
         return self._batch(pieces)
 
+    def plan_ahead(self, batch: Batch) -> Batch | None:
+        """The step after `batch`, which is the only one under way. None if it has to wait for the results.
+
+        It takes every running job or none, since one that sat out alternate steps would run at half speed.
+        It preempts nobody, so a lack of room is left to `plan` too.
+        """
+        if self._recurrent or any(job.suspect for job in (*self.running, *self.preempted)):
+            return None
+        pieces, sources = pieces_ahead(batch, len(self.running), self._limits.max_num_tokens)
+        if not pieces:
+            return None
+        self._admit(pieces)
+        self._prefetch()
+        ahead = Batch.begin(pieces)
+        for index, source in sources.items():
+            ahead.step.spans[index].token_from = source
+        return ahead
+
     def apply(self, batch: Batch, results: list[SpanResult]) -> None:
-        outcomes = list(zip(batch.pieces, batch.step.spans, results, strict=True))
         self.counters["computed_tokens"] += batch.tokens
-        for (job, strand, _), span, result in outcomes:
-            assert strand.lease is not None
+        outcomes = []
+        for (job, strand, _), lease, span, result in zip(
+            batch.pieces, batch.leases, batch.step.spans, results, strict=True
+        ):
+            if strand.lease is not lease:  # It stopped, failed or was cancelled after the step was planned.
+                lease.discard_step()
+                self.counters["wasted_tokens"] += len(span.tokens)
+                continue
             job.suspect = False
             if result.error is None:
                 strand.commit(span.end)
             else:
-                strand.lease.abort_step()
-        for (job, strand, _), span, result in outcomes:
+                lease.abort_step()
+            outcomes.append((job, strand, span, result))
+        for job, strand, span, result in outcomes:
             if job.done:
                 continue
             if result.error is not None:
@@ -116,12 +128,13 @@ class Scheduler:
 
     def fail(self, batch: Batch, reason: str) -> None:
         """The whole step failed. Its jobs run one at a time from here, until the one to blame fails alone."""
-        jobs = dict.fromkeys(piece.job for piece in batch.pieces)
-        for piece in batch.pieces:
-            assert piece.strand.lease is not None
-            piece.strand.lease.abort_step()
+        alone = len({piece.job for piece in batch.pieces}) == 1
+        held = zip(batch.pieces, batch.leases, strict=True)
+        jobs = dict.fromkeys(job for (job, strand, _), lease in held if strand.lease is lease)
+        for lease in batch.leases:
+            lease.abort_step()
         for job in jobs:
-            if len(jobs) == 1:
+            if alone:
                 self._end(job, RequestFailedError(reason))
             else:
                 job.release()
@@ -288,11 +301,7 @@ class Scheduler:
     def _batch(self, pieces: list[Piece]) -> Batch | None:
         if suspects := [job for job, _, _ in pieces if job.suspect]:
             pieces = [piece for piece in pieces if piece.job is suspects[0]]
-        if not pieces:
-            return None
-        spans = [job.span(strand, tokens) for job, strand, tokens in pieces]
-        copies = [copy for _, strand, _ in pieces if strand.lease for copy in strand.lease.begin_step()]
-        return Batch(pieces, Step(spans, copies), sum([piece.tokens for piece in pieces]))
+        return Batch.begin(pieces) if pieces else None
 
     def _end(self, job: Job, error: Exception | None = None) -> None:
         job.done, job.error = True, error

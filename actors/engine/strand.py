@@ -22,6 +22,7 @@ class Strand:
         "policy",
         "prompt_tokens",
         "tokens",
+        "under_way",
     )
 
     def __init__(self, chain: Chain, tokens: list[int], prompt_tokens: int, policy: CachePolicy) -> None:
@@ -32,6 +33,7 @@ class Strand:
         self.goal = len(tokens)
         self._chained = len(chain)
         self.computed = 0
+        self.under_way = 0  # Tokens after those, in steps that have been planned and not applied.
         self.lease: Lease | None = None
         self.max_hit: int | None = None
         self.origin: tuple[Strand, int] | None = None  # A strand with the same first tokens, and how many.
@@ -106,18 +108,19 @@ class Strand:
         packing: Packing | None = None,
     ) -> Span:
         assert self.lease is not None
-        tokens = self.tokens[self.computed : self.computed + count]
-        return Span(tokens, self.computed, self.lease.page_tables, draw, targets, labels, packing)
+        start = self.computed + self.under_way
+        tokens = self.tokens[start : start + count] or [0]  # A token that is still being drawn.
+        return Span(tokens, start, self.lease.page_tables, draw, targets, labels, packing)
 
     def commit(self, end: int) -> None:
         assert self.lease is not None
-        self.computed = end
+        self.computed, self.under_way = end, self.computed + self.under_way - end
         self.lease.commit(end if end <= self._chained else self._chained)
 
     def release(self) -> None:
         if self.lease is not None:
             self.lease.release()
-        self.lease, self.computed = None, 0
+        self.lease, self.computed, self.under_way = None, 0, 0
 
     def _limit(self) -> int:
         # The last token is always computed, for its logits.

@@ -105,7 +105,7 @@ def quiet_hit_rate(flooded: bool, shares: dict[str, float] | None) -> float:
     return hits / (1000 * 45 * _BLOCK)
 
 
-def step_ms(sequences: int = 256) -> float:
+def step_ms(sequences: int = 256, *, overlaps: bool = False) -> float:
     """Planning and applying one step of decoding sequences with 1,024-token prompts."""
     rng, cache = random.Random(0), _cache(40_000)
     intake, scheduler = (
@@ -114,11 +114,12 @@ def step_ms(sequences: int = 256) -> float:
     )
     for _ in range(sequences):
         scheduler.submit(intake.job_for(GenerateRequest(rng.choices(range(50_000), k=1024), 400)))
-    samples = []
+    samples, ahead = [], None
     while scheduler.running or scheduler.waiting:
         cache.advance(start := time.perf_counter())
-        batch = scheduler.plan()
+        batch = ahead or scheduler.plan()
         assert batch is not None
+        ahead = scheduler.plan_ahead(batch) if overlaps else None
         scheduler.apply(batch, [SpanResult(7 if span.draw else None) for span in batch.step.spans])
         for job in scheduler.changed:
             job.update = None
@@ -139,6 +140,7 @@ def main() -> None:
             "flooded_with_no_shares": quiet_hit_rate(True, None),
         },
         "step_ms": step_ms(),
+        "overlapped_step_ms": step_ms(overlaps=True),
     }
     print(json.dumps(report, indent=2))
 

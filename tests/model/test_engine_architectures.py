@@ -155,13 +155,13 @@ async def test_real_weights_with_beams_cold_and_warm(name):
 async def test_eight_windows_of_tokens_hold_only_the_floor_of_slots(name, tmp_path, monkeypatch):
     model, held = tiny_architecture(name, tmp_path), []
     with start(model) as engine:
-        window_pool, run = engine._cache._ledger.device[-1], engine._runner.run
+        window_pool, run = engine._cache._ledger.device[-1], engine._runner.launch
 
         def counting(step):
             held.extend(window_pool.in_use for span in step.spans if span.start >= 3 * WINDOW_TOKENS)
             return run(step)
 
-        monkeypatch.setattr(engine._runner, "run", counting)
+        monkeypatch.setattr(engine._runner, "launch", counting)
         await generate(engine, model, random_tokens(3 * WINDOW_TOKENS), 5 * WINDOW_TOKENS)
     assert len(held) == 5 * WINDOW_TOKENS - 1
     assert max(held) == (WINDOW_TOKENS + BLOCK_TOKENS - 2) // BLOCK_TOKENS + 1

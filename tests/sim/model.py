@@ -57,7 +57,11 @@ class PagedModel:
     def __init__(self, plan, storage):
         self.groups, self.size, self.storage = plan.groups, plan.tokens_per_block, storage
 
-    def run(self, batch):
+    def run(self, batch, before=()):
+        """`before` are the results of the step before, as the device would still hold them."""
+        for span in batch.step.spans:
+            if span.token_from is not None:
+                span.tokens = [before[span.token_from].token]
         for group, source, target in batch.step.copies:
             self.storage.page(group, target)[:] = self.storage.page(group, source)
         spans = zip(batch.pieces, batch.step.spans, strict=True)

@@ -33,6 +33,7 @@ class Simulation:
         self.model = PagedModel(self.plan, self.storage)
         self.connector = rng.choice([None, None, FakeConnector(self.plan, self.storage)])
         self.shares = rng.choice([None, {"a": 0.5, "b": 0.5}, {"b": 0.3}])
+        self.overlaps = seed % 2 == 1
         self.seen = Counter()
         self.now = 0.0
         self.boot()
@@ -54,6 +55,7 @@ class Simulation:
             self.connector.pending.clear()
         self.scheduler = Scheduler(self.cache, Limits(self.budget, 12, self.config.enable_block_reuse), "sim")
         self.reader, self.open, self.poisoned, self.exports = EventReader(), {}, set(), []
+        self.ahead, self.results = None, []
         self.storage.flights.clear()
         self.storage.files = {name: file for name, file in self.storage.files.items() if file[0].public}
         self.cache.advance(self.now)
@@ -72,7 +74,7 @@ class Simulation:
             self.turn()
         storage.failure_rate = storage.hang_rate = 0
         for _ in range(MOST_CALM_TURNS):
-            if not (self.open or self.cache.busy):
+            if not (self.open or self.cache.busy or self.ahead):
                 break
             self.turn()
         assert not self.open, "requests never finished"
@@ -131,22 +133,36 @@ class Simulation:
         if self.connector:
             self.connector.turn()
         self.cache.advance(self.now)
-        if batch := self.scheduler.plan():
-            assert sum(len(span.tokens) for span in batch.step.spans) <= self.budget
-            self.seen["page copies"] += len(batch.step.copies)
-            results = self.model.run(batch)
+        if batch := self.ahead or self.launch(self.scheduler.plan()):
+            self.ahead = self.launch(self.scheduler.plan_ahead(batch)) if self.overlaps else None
+            results = self.results = self.model.run(batch, self.results)
             if self.poisoned.isdisjoint(piece.job for piece in batch.pieces):
                 self.cache.advance(self.now + TURN_S / 2)
                 self.scheduler.apply(batch, results)
             else:
                 self.scheduler.fail(batch, "poisoned")
         self.collect()
-        leases = [strand.lease for job in self.open for strand in job.strands if strand.lease]
+        leases = {strand.lease for job in self.open for strand in job.strands if strand.lease}
+        leases.update(self.ahead.leases if self.ahead else ())
         audit(self.cache, leases, self.storage)
         self.reader.check(self.cache)
         for scope in self.purged:
             pages = [page for tree in self.cache._ledger.trees for page in tree.pages.values()]
             assert not any(page.owner.within({scope}) for page in pages), "a purged page came back"
+
+    def launch(self, batch):
+        """A runner takes what it needs of a step at once, and computes it at any time until it ends."""
+        if batch is None:
+            return None
+        assert sum(len(span.tokens) for span in batch.step.spans) <= self.budget
+        self.seen["page copies"] += len(batch.step.copies)
+        for span in batch.step.spans:
+            span.page_tables = [list(table) for table in span.page_tables]
+            if draw := span.draw:
+                assert draw.position == span.end and draw.unseen == (span.token_from is not None)
+                assert not (draw.unseen and draw.sampling.penalises)
+                self.seen["tokens ahead"] += draw.unseen
+        return batch
 
     def collect(self):
         changed, self.scheduler.changed = self.scheduler.changed, {}

@@ -1,6 +1,7 @@
 import pytest
 
 from kvcache import keys
+from kvcache.lease import Lease
 from kvcache.ledger import Ledger
 from kvcache.offload import Offloader
 from kvcache.tables import BlockTable
@@ -9,6 +10,7 @@ from tests.sim.simulator import simulate
 
 RARE_PATHS = [
     *("Generation", "BeamSearch", "PackedScoring", "ForkedScoring", "cancelled", "poisoned"),
+    *("tokens ahead", "wasted_tokens"),
     *("QueueFullError", "InvalidRequestError", "turned away"),
     *("preemptions", "recomputes", "lost_pages", "page copies", "restored", "purged pages"),
     *("copy_errors", "copy_timeouts", "disk_errors", "connector_errors", "connector loads"),
@@ -59,6 +61,18 @@ def test_it_catches_a_failed_offload_that_is_taken_for_a_good_one(monkeypatch):
     )
     with pytest.raises(AssertionError, match="a wrong answer"):
         simulate(range(200))
+
+
+def test_it_catches_a_release_that_does_not_wait_for_the_step_ahead(monkeypatch):
+    release = Lease.release
+
+    def early(lease):
+        lease._steps = 0
+        release(lease)
+
+    monkeypatch.setattr(Lease, "release", early)
+    with pytest.raises(AssertionError):
+        simulate(range(1, 100, 2))
 
 
 def test_it_catches_a_leaked_slot(monkeypatch):

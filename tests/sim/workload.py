@@ -91,9 +91,13 @@ class Workload:
         )
         siblings = rng.choice([1] * 5 + [3])
         self.families += 1
+        penalty = float(self.families % 10 == 0)  # The model ignores it, but such a request cannot run ahead.
         family = str(self.families) if siblings > 1 else None
         return [
-            replace(request, sampling=Sampling(seed=rng.randrange(3)), family=family) for _ in range(siblings)
+            replace(
+                request, sampling=Sampling(seed=rng.randrange(3), presence_penalty=penalty), family=family
+            )
+            for _ in range(siblings)
         ]
 
     def tokens(self, most):

@@ -1,0 +1,133 @@
+"""An engine that plans a step while the last one computes gives the answers of one that does not."""
+
+import asyncio
+from contextlib import aclosing, closing
+
+import pytest
+import torch
+
+from actors.config import EngineConfig
+from actors.engine.core import EngineCore
+from actors.requests import BeamRequest, GenerateRequest, RequestFailedError, Sampling, ScoreRequest
+from tests.model.backends import GPU, TINY_TOLERANCE
+from tests.model.checkpoints import reference_logits, tiny_architecture
+from tests.model.flashinfer_stand_in import emulate_gpu
+from tests.model.harness import random_tokens
+
+GREEDY = Sampling(temperature=0)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return tiny_architecture("qwen2", tmp_path_factory.mktemp("qwen2"))  # It has a full group and a window.
+
+
+def start(model, backend, monkeypatch, cache=(), **settings):
+    """The engine, and for each step that it launches, how many tokens came from the step before."""
+    cache = {"tokens_per_block": 8, "max_tokens": 1024, "host_cache_size": 0} | dict(cache)
+    settings |= {"max_seq_len": 128, "max_num_tokens": 29, "max_batch_size": 4, "kv_cache": cache}
+    engine = EngineCore(EngineConfig(model=str(model), backend=backend, **settings))
+    ahead, launch = [], engine._runner.launch
+
+    def counting(step):
+        ahead.append(sum(span.token_from is not None for span in step.spans))
+        return launch(step)
+
+    monkeypatch.setattr(engine._runner, "launch", counting)
+    return engine, ahead
+
+
+async def answer(engine, request):
+    updates = [update async for update in engine.stream(request)]
+    return {
+        name: [item for update in updates for item in getattr(update, name)]
+        for name in ("tokens", "logprobs", "prompt_logprobs", "scores", "beams")
+    }
+
+
+async def check_against_transformers(engine, model, backend, prompts, count):
+    answers = await asyncio.gather(*(answer(engine, GenerateRequest(p, count, logprobs=0)) for p in prompts))
+    for prompt, each in zip(prompts, answers, strict=True):
+        rows = reference_logits(model, prompt + each["tokens"])[len(prompt) - 1 : -1].log_softmax(1)
+        wanted = [float(row[token]) for row, token in zip(rows, each["tokens"], strict=True)]
+        actual = [entry.logprob for entry in each["logprobs"]]
+        assert len(actual) == count and actual == pytest.approx(wanted, abs=TINY_TOLERANCE[backend])
+
+
+async def test_every_kind_of_request_gets_the_same_bits_on_the_cpu(model, monkeypatch):
+    requests = [
+        *(GenerateRequest(random_tokens(9 * n, n), 30, Sampling(seed=n), logprobs=2) for n in (1, 3, 8)),
+        GenerateRequest(random_tokens(5), 60, stop_tokens=frozenset(range(0, 256, 4)), min_tokens=9),
+        GenerateRequest(random_tokens(6), 9, Sampling(frequency_penalty=2)),
+        GenerateRequest(random_tokens(40), 9, prompt_logprobs=1),
+        BeamRequest(random_tokens(7), 5, 2),
+        ScoreRequest(random_tokens(8), [[1, 2], [3]], [4, 5]),
+    ]
+    answers = {}
+    for overlaps in None, True:
+        engine, ahead = start(model, "cpu", monkeypatch, overlap_steps=overlaps)
+        with closing(engine):
+            answers[overlaps] = await asyncio.gather(*(answer(engine, request) for request in requests))
+        assert any(ahead) == bool(overlaps)
+    assert answers[True] == answers[None]
+
+
+@pytest.mark.parametrize("backend", ["emulated-cuda", GPU])
+async def test_a_gpu_runs_ahead_by_default_and_matches_transformers(model, monkeypatch, backend):
+    calls = emulate_gpu(monkeypatch) if backend == "emulated-cuda" else None
+    engine, ahead = start(model, "cuda", monkeypatch, dtype="float16")
+    prompts = [random_tokens(length, length) for length in (3, 14, 40)]
+    with closing(engine):
+        await check_against_transformers(engine, model, backend, prompts, 20)
+    assert sum(ahead) >= 50 and (calls is None or calls["replay"] >= 18)
+
+
+async def test_a_stop_a_cancellation_and_a_failure_give_their_slots_back(model, monkeypatch):
+    engine, ahead = start(model, "cpu", monkeypatch, overlap_steps=True)
+    prompt, launch = random_tokens(10), engine._runner.launch
+
+    def failing(step):
+        if step.spans[0].start == 15:
+            raise RuntimeError("out of memory")
+        return launch(step)
+
+    with closing(engine):
+        tokens = (await answer(engine, GenerateRequest(prompt, 20, GREEDY)))["tokens"]
+        assert ahead == [0] + [1] * 19  # It never waited, at a block's end either, and wasted no row.
+        stopped = await answer(engine, GenerateRequest(prompt, 20, GREEDY, stop_tokens=frozenset(tokens[:1])))
+        assert stopped["tokens"] == tokens[:1]
+        with monkeypatch.context() as patch, pytest.raises(RequestFailedError):
+            patch.setattr(engine._runner, "launch", failing)
+            await answer(engine, GenerateRequest(prompt, 20, GREEDY))
+        assert engine.status().counters["wasted_tokens"] == 1
+        async with aclosing(engine.stream(GenerateRequest(prompt, 100, GREEDY))) as updates:
+            await anext(updates)
+        assert (await answer(engine, GenerateRequest(prompt, 20, GREEDY)))["tokens"] == tokens
+        usage = engine.status().tiers["device"]
+        assert usage.free + usage.evictable == usage.total
+
+
+@pytest.mark.parametrize("backend", ["cpu", GPU])
+async def test_pages_move_through_every_tier_beside_steps_under_way(model, monkeypatch, tmp_path, backend):
+    """A dozen prompts take turns on a device tier that holds about three."""
+    cache = {
+        "max_tokens": 192,
+        "host_cache_size": "256KiB",
+        "disk_cache_size": "8MiB",
+        "disk_cache_path": tmp_path,
+    }
+    dtype = "float16" if backend == "cuda" else "auto"
+    engine, ahead = start(model, backend, monkeypatch, cache, overlap_steps=True, dtype=dtype)
+    if backend == "cuda":  # A tiny model's step would be over before a copy could get in its way.
+        launch = engine._runner.launch
+        monkeypatch.setattr(
+            engine._runner, "launch", lambda step: torch.cuda._sleep(5_000_000) or launch(step)
+        )
+    prompts = [random_tokens(48, seed) for seed in range(12)]
+    with closing(engine):
+        for turn in range(2):
+            await check_against_transformers(engine, model, backend, [p + [turn] * 3 for p in prompts], 10)
+            prompts.reverse()
+        counters = engine.status().counters
+    assert any(ahead) and counters["offloads"] and counters["loads"] and not counters["disk_errors"]
+    assert any(tmp_path.rglob("*.page"))
