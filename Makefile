@@ -7,7 +7,7 @@ comma := ,
 
 export PATH := $(PATH):$(CURDIR)/$(TOOLS)/bin
 
-.PHONY: serve install test lint tools schema
+.PHONY: serve install test test-gpu lint tools schema
 
 serve: $(VENV)/.runtime
 	@exec $(BIN)/saltern serve $(ARGS)
@@ -16,6 +16,16 @@ install: $(VENV)/.development
 
 test: install tools
 	$(BIN)/pytest $(ARGS)
+
+# Only these files, since others import Ray. Real weights would need the hub.
+GPU_TESTS := $(patsubst %,tests/model/test_%.py,architectures cuda_backend device_sampling graphs logits overlap packing)
+
+test-gpu: export FLASHINFER_NO_DOWNLOAD = 1
+test-gpu: export HF_HUB_OFFLINE = 1
+test-gpu: install
+	@$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch finds no GPU")'
+	$(BIN)/pytest -m gpu -k 'not real_weights' $(GPU_TESTS) tests/model/storage/test_disk.py
+	$(BIN)/python -m cluster.bench.gpu
 
 lint: install
 	$(BIN)/ruff check .
