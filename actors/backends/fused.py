@@ -34,7 +34,8 @@ class FusedOps(DenseOps):
             activation(x)
 
     def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
-        if norm.weight.dtype != x.dtype:  # Gemma's weights are float32, which the kernel would misread.
+        # Gemma's weights are float32, which the kernel would misread.
+        if norm.weight.dtype != x.dtype or x.shape[1] % _VECTOR:
             return super().norm(x, norm, residual)
         y: Tensor = self._rmsnorm(x, norm.weight, norm.epsilon)
         return y if residual is None else residual.add_(y)

@@ -90,7 +90,7 @@ class EngineLoop:
         self._awake.set()
 
     def call(self, function: Callable[[], Any]) -> Future[Any]:
-        """Run a function on the engine's thread. If it returns an errand, the future gets that one's result."""
+        """Run a function on the engine's thread. For an errand, the future gets the errand's result."""
         future: Future[Any] = Future()
 
         def run() -> None:
