@@ -89,6 +89,7 @@ def test_every_route_that_is_not_known_to_leave_the_model_alone_takes_the_cache_
         "/v1/messages/count_tokens",
         "/v1/cache/lookup",
         "/v1/cache/prefetch",
+        "/v1/cache/purge",
     }
 
 
