@@ -1,6 +1,7 @@
 """One engine as a replica of Ray Serve. Importing this loads no torch, so that an ingress can name it."""
 
 import asyncio
+import gc
 import logging
 import math
 import os
@@ -71,6 +72,7 @@ class Replica:
         self._engine = EngineCore(
             config, replica_id=self._id, replicas_on_host=neighbours, clustered=True, shares=shares
         )
+        gc.freeze()  # Or every full collection would walk all of torch and transformers, in some step.
         siblings = PinnedHandle(serve.get_deployment_handle(context.deployment, context.app_name))
         self._peers = Peers(self._engine, siblings, self._id)
         self._streams = 0

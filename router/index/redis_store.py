@@ -92,7 +92,9 @@ class RedisStore:
     async def purges(self, new: list[Purge], stamp: bytes) -> tuple[bytes, list[Purge] | None]:
         key = f"{self._prefix}purges"
         if not new:
-            reads = self._redis.pipeline().getrange(key, 0, STAMP_BYTES - 1).expire(key, _PURGES_KEPT_S)
+            reads = self._redis.pipeline()
+            reads.getrange(key, 0, STAMP_BYTES - 1)
+            reads.expire(key, _PURGES_KEPT_S)
             if ((await reads.execute())[0] or _NO_PURGES) == stamp:
                 return stamp, None
 

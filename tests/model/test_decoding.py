@@ -65,7 +65,7 @@ def test_every_choice_follows_the_schema_and_greedy_text_does_too(engine):
 
 
 def test_a_json_object_is_an_object(engine):
-    closers = {token: 4 for token in engine.tokenize('"}')}
+    closers = dict.fromkeys(engine.tokenize('"}'), 4)
     reply = engine.generate("Go", response_format={"type": "json_object"}, logit_bias=closers, n=4, seed=0)
     assert [type(json.loads(choice.text)) for choice in reply.choices] == [dict] * 4
 
