@@ -47,8 +47,8 @@ def preflight(config: EngineConfig, replicas: int) -> Iterator[Callable[[], Find
 
 def _check(config: EngineConfig, replicas: int) -> Findings:
     import torch
-    from actors.engine.planning import plan_memory_for
 
+    from actors.engine.planning import plan_memory_for
     from actors.models.checkpoint import Checkpoint
     from actors.runner import ModelLayout
 
