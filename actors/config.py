@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
 from kvcache.config import KvCacheConfig, Settings
 
@@ -19,4 +19,13 @@ class EngineConfig(Settings):
     max_queued_requests: PositiveInt = 1024
     overlap_steps: bool | None = None  # Plan a step while the last one computes. None is on a GPU only.
     step_timeout_s: PositiveFloat = 300.0  # A step that takes longer makes the engine unhealthy.
+    tensor_parallel_size: int = 1
+    context_parallel_size: int = 1
     kv_cache: KvCacheConfig = Field(default_factory=KvCacheConfig)
+
+    @field_validator("tensor_parallel_size", "context_parallel_size")
+    @classmethod
+    def _one_gpu(cls, size: int) -> int:
+        if size != 1:
+            raise ValueError("must be 1: a replica runs on one GPU")
+        return size

@@ -1,11 +1,12 @@
 """What an engine is asked and what it answers, in tokens. All of it is plain data that crosses processes."""
 
+import math
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
 from kvcache.groups import LayerGroup
-from kvcache.keys import Chain, namespace_key, public_prefix
+from kvcache.keys import Chain, Owner, namespace_key, public_prefix
 from kvcache.retention import KvCacheRetentionConfig
 
 FinishReason = Literal["stop", "length"]
@@ -81,6 +82,11 @@ class CachePolicy:
     routing_hint: str | None = (
         None  # Requests with the same one prefer the same replica. It isolates nothing.
     )
+    began_at: float = field(default=math.inf, compare=False)  # Unix time. A later purge covers the request.
+
+    @property
+    def owner(self) -> Owner:
+        return Owner.of(self.tenant, self.salt)
 
     def chain(self, fingerprint: str, tokens_per_block: int, tokens: Sequence[int]) -> Chain:
         public = public_prefix(fingerprint, min(self.public_tokens, len(tokens)) // tokens_per_block)

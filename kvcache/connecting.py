@@ -1,7 +1,7 @@
 """The cache's side of a connector. Whatever the connector does wrong costs hits, and never a request."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -73,8 +73,8 @@ class Connection:
         if (chosen := self._call(choose)) and not self._resting:
             self._errands.add(self._save(chosen))
 
-    def purge(self, scope: Scope) -> None:
-        self._call(lambda: self._connector.scheduler.purge(scope))
+    def purge(self, until: Mapping[Scope, float]) -> None:
+        self._call(lambda: self._connector.scheduler.purge(until))
 
     @property
     def _resting(self) -> bool:

@@ -4,7 +4,7 @@ The cache calls every method on the engine's thread, so none may block: slow wor
 """
 
 import importlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, Protocol
@@ -59,8 +59,11 @@ class SchedulerHalf(Protocol):
     def published(self, groups: Sequence[NewPages]) -> Sequence[PageRef]:
         """Hear of new pages, by layer group, and return those that the worker half is to save."""
 
-    def purge(self, scope: Scope) -> None:
-        """Start deleting a scope's pages, and offer none of them from now on."""
+    def purge(self, until: Mapping[Scope, float]) -> None:
+        """Start deleting what each scope stored up to a Unix time, and offer none of it from now on.
+
+        The time is infinity for a new purge. Every start repeats the earlier ones, with their times.
+        """
 
 
 class WorkerHalf(Protocol):

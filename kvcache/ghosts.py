@@ -22,7 +22,7 @@ class Ghosts:
         self._young[key] = owner
 
     def purge(self, scopes: Container[Scope]) -> None:
-        self._young, self._old = (
-            {key: owner for key, owner in ghosts.items() if not owner.within(scopes)}
-            for ghosts in (self._young, self._old)
-        )
+        purged = {owner for owner in {*self._young.values(), *self._old.values()} if owner.within(scopes)}
+        for ghosts in (self._young, self._old) if purged else ():
+            for key in [key for key, owner in ghosts.items() if owner in purged]:
+                del ghosts[key]

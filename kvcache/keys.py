@@ -44,6 +44,11 @@ class Owner(NamedTuple):
     tenant: Key
     namespace: Key
 
+    @classmethod
+    def of(cls, tenant: str, salt: str | None) -> "Owner":
+        """The same under every model, so that a purge also finds what earlier weights left on disk."""
+        return cls(tenant_key(tenant), namespace_key("", tenant, salt))
+
     def within(self, scopes: Container[Scope]) -> bool:
         return Scope(*self) in scopes or Scope(self.tenant) in scopes
 

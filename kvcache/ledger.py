@@ -175,6 +175,10 @@ class Ledger:
         pages = [page for tree in self.trees for page in tree.pages.values() if covered(page.owner)]
         for page in pages:
             self.forget(page)
+            if page.busy and self.storage and Tier.DISK in self.pools:
+                self.storage.delete(
+                    header_of(page)
+                )  # It may be on its way there, and the purge is about to be answered.
             if page.disk_slot == NO_SLOT or page.busy:
                 continue
             if page.tier is Tier.DISK:

@@ -1,5 +1,6 @@
 """The cache, as an engine sees it."""
 
+import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -19,7 +20,7 @@ from kvcache.matching import Found, Hit
 from kvcache.offload import Offloader
 from kvcache.page import Page
 from kvcache.quota import MemoryPlan
-from kvcache.retention import MAX_PRIORITY, BlockClaims, KvCacheRetentionConfig
+from kvcache.retention import BlockClaims, KvCacheRetentionConfig
 from kvcache.tables import Terms, table_for
 from kvcache.tiers import Tier
 from kvcache.transfers import PageHeader, Storage
@@ -67,7 +68,7 @@ class KvCacheManager:
         if storage is None and len(plan.tiers) > 1:
             raise ValueError("a cache with a host or disk tier needs a storage to move its bytes")
         self.plan = plan
-        self.embargo = False  # While set, no page that lies only on disk is matched or exported.
+        self.embargo = False  # While set, nothing is served from disk or from the connector.
         self._reuses = config.enable_block_reuse
         self._headroom_blocks = headroom_tokens // plan.tokens_per_block
         self._ledger = ledger = Ledger(
@@ -102,15 +103,18 @@ class KvCacheManager:
         if self._errands:
             self._errands.run()
         if self._headroom_blocks and not self._lessor.short:
-            for tier in self.plan.tiers[:-1]:
-                wanted = {p: min(self._headroom_blocks, p.total // 16) for p in self._ledger.pools[tier]}
-                self._offloader.make_room(wanted, (MAX_PRIORITY + 1, -float("inf")), early=True)
+            self._offloader.keep_headroom(self._headroom_blocks)
         self._claims.save()
 
     @property
     def busy(self) -> bool:
         """Whether `advance` has copies or errands to finish."""
         return self._carrier.busy or bool(self._errands)
+
+    @property
+    def slots_in_use(self) -> list[int]:
+        """By running leases, in each device pool."""
+        return [pool.in_use for pool in self._lessor.pools]
 
     @property
     def stalled(self) -> bool:
@@ -137,7 +141,7 @@ class KvCacheManager:
         retention: KvCacheRetentionConfig | None = None,
         prompt_tokens: int | None = None,
         store: bool = True,
-        tenant: str = "",
+        owner: Owner | None = None,
         optional_groups: Collection[int] = (),
         order: int | None = None,
         joins: bool = False,
@@ -161,7 +165,7 @@ class KvCacheManager:
             BlockClaims(retention, prompt_tokens, size, chain.public.blocks),
             prompt_tokens,
             retention is not None,
-            Owner(tenant_key(tenant), chain.root),
+            owner or Owner(tenant_key(""), chain.root),
             next(self._claims.orders) if order is None else order,
             sorted(
                 {
@@ -206,11 +210,11 @@ class KvCacheManager:
         if retention is not None and self._connection is not None:
             self._connection.check_retention()
 
-    def fetch(self, chain: Chain, tenant: str = "") -> Errand[range] | None:
+    def fetch(self, chain: Chain, owner: Owner) -> Errand[range] | None:
         """Ask the connector for what would lengthen the chain's hit. The result is the blocks gained."""
-        if self._connection is None or not self._reuses:
+        if self._connection is None or self.embargo or not self._reuses:
             return None
-        return self._connection.fetch(chain, Owner(tenant_key(tenant), chain.root))
+        return self._connection.fetch(chain, owner)
 
     def purge(self, scopes: Collection[Scope]) -> int:
         """Forget these scopes' pages in every tier and in the connector. Returns how many the tiers held.
@@ -220,9 +224,13 @@ class KvCacheManager:
         self._lessor.stop_storing(scopes)
         for scope in scopes:
             self._ledger.note_purge(scope)
-            if self._connection is not None:
-                self._connection.purge(scope)
+        self.purge_connector(dict.fromkeys(scopes, math.inf))
         return self.forget(scopes)
+
+    def purge_connector(self, until: Mapping[Scope, float]) -> None:
+        """Have the connector delete what each scope stored up to a Unix time."""
+        if self._connection is not None and until:
+            self._connection.purge(until)
 
     def forget(self, scopes: Collection[Scope]) -> int:
         """Apply purges from before this cache started, which concern its tiers alone."""

@@ -4,16 +4,20 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import count, groupby
+from operator import ge
 
 from kvcache.carrier import Carrier, Move
 from kvcache.claims import Claims
 from kvcache.eviction import ANY_PAGE, Ceiling
 from kvcache.keys import Key, digest
 from kvcache.ledger import Ledger
-from kvcache.page import NO_SLOT, Busy, Page
+from kvcache.page import NO_SLOT, SUSPENDED_RANK, Busy, Page
 from kvcache.pool import Pool
 from kvcache.shares import Demand
 from kvcache.tiers import Tier
+
+_HEADROOM_PARTS = 16
+_HEADROOM_RETRY_S = 0.25
 
 
 @dataclass(slots=True)
@@ -36,6 +40,7 @@ class Offloader:
         self._carrier = carrier
         self._min_priority = min_priority
         self._private_names = count()
+        self._no_headroom_until: dict[Tier, float] = {}
 
     def make_room(
         self,
@@ -64,6 +69,18 @@ class Offloader:
             return
         self._carrier.start(eviction.moves, lambda failed: self._end(eviction, failed))
         self._back_up_ancestors([move.page for move in eviction.moves if move.target is Tier.DISK])
+
+    def keep_headroom(self, slots: int) -> None:
+        """Move pages down before their slots are needed, as far as none is lost by it."""
+        ledger = self._ledger
+        for tier in ledger.tiers[:-1]:
+            wanted = {pool: min(slots, pool.total // _HEADROOM_PARTS) for pool in ledger.pools[tier]}
+            before = [pool.free + pool.leaving for pool in wanted]
+            if all(map(ge, before, wanted.values())) or ledger.now < self._no_headroom_until.get(tier, 0.0):
+                continue
+            self.make_room(wanted, (SUSPENDED_RANK, -math.inf), early=True)
+            if before == [pool.free + pool.leaving for pool in wanted]:  # The next pages have nowhere to go.
+                self._no_headroom_until[tier] = ledger.now + _HEADROOM_RETRY_S
 
     def worth_keeping(self, page: Page) -> bool:
         return page.tier is not Tier.DEVICE or page.effective >= self._min_priority

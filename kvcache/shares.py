@@ -1,5 +1,6 @@
 """Tenants' shares of one pool. They order eviction, and never keep a request from running."""
 
+from bisect import insort
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -19,6 +20,8 @@ class Demand:
     tenant: Key | None
     slots: int
     chosen: Counter[Key] = field(default_factory=Counter)
+    order: list[Key] = field(default_factory=list)  # The tenants, furthest beyond their share first.
+    last: Key | None = None
 
 
 class Shares:
@@ -60,7 +63,12 @@ class Shares:
             coming = demand.slots if tenant == demand.tenant else 0
             return self.held[tenant] + coming - demand.chosen[tenant] - self._entitled.get(tenant, 0.0)
 
-        tenants = sorted(self._queues, key=excess, reverse=True)
+        tenants = demand.order
+        if not tenants:
+            tenants += sorted(self._queues, key=excess, reverse=True)
+        elif demand.last is not None:  # Only the last one's excess has changed since.
+            tenants.remove(demand.last)
+            insort(tenants, demand.last, key=lambda tenant: -excess(tenant))
         for tenant in tenants:
             if demand.tenant is None or ceiling == ANY_PAGE or tenant == demand.tenant:
                 limit = min(ceiling, _UNREFERENCED)
@@ -69,6 +77,7 @@ class Shares:
             else:
                 continue
             if page := self._queues[tenant].peek(limit):
+                demand.last = tenant
                 return page
         # Suspended requests' pages come last of all: they may have nowhere to go.
         suspended = (self._queues[tenant].peek() for tenant in tenants) if ceiling == ANY_PAGE else ()

@@ -1,5 +1,6 @@
 """Beam search on forks of one lease, with the scores and stopping rule of transformers' `generate`."""
 
+from itertools import islice
 from typing import NamedTuple
 
 from actors.engine.job import Job
@@ -10,6 +11,7 @@ from kvcache import Chain, LayerGroup, MemoryPlan, Tier
 from kvcache.groups import blocks_for
 
 _GREEDY = Sampling(temperature=0)
+_Top = tuple[tuple[int, float], ...]
 
 
 class _Path(NamedTuple):
@@ -68,7 +70,7 @@ class BeamSearch(Job):
         strand.order = order
         self.strands = [strand]
         self._paths = {strand: _Path()}  # Likeliest first.
-        self._tops: dict[Strand, tuple[tuple[int, float], ...]] = {}
+        self._tops: dict[Strand, _Top] = {}
         self._finished: list[Beam] = []
 
     def _choose(self) -> None:
@@ -78,25 +80,35 @@ class BeamSearch(Job):
         candidates = [
             (path.logprob + logprob, strand, token, logprob)
             for strand, path in self._paths.items()
-            for token, logprob in self._tops[strand]
-            if token not in banned
+            for token, logprob in self._contenders(self._tops[strand], banned)
         ]
         candidates.sort(key=lambda candidate: -candidate[0])
         going_on: list[tuple[Strand, _Path]] = []
         for rank, (total, strand, token, logprob) in enumerate(candidates):
             if len(going_on) == request.width:
                 break
+            ends = token in request.stop_tokens or length == request.max_tokens
+            if ends and rank >= request.width:
+                continue
             step = TokenLogprob(token, logprob, self._tops[strand][: request.logprobs or 0])
             path = _Path(total, (*self._paths[strand].steps, step))
-            if token not in request.stop_tokens and length < request.max_tokens:
-                going_on.append((strand, path))
-            elif rank < request.width:
+            if ends:
                 self._finish(path, "stop" if token in request.stop_tokens else "length")
+            else:
+                going_on.append((strand, path))
         if going_on and self._may_improve(going_on[0][1]):
             self._branch(going_on)
         else:
             update = self.outbox()
             update.beams, update.finish, self.done = self._finished, "stop", True
+
+    def _contenders(self, top: _Top, banned: frozenset[int]) -> list[tuple[int, float]]:
+        """One beam's best `width` tokens, which may finish, and its best `width` that go on."""
+        width, stops = self._request.width, self._request.stop_tokens
+        allowed = (pair for pair in top if pair[0] not in banned)
+        best = list(islice(allowed, width))
+        lacking = sum(token in stops for token, _ in best)
+        return best + list(islice((pair for pair in allowed if pair[0] not in stops), lacking))
 
     def _score(self, path: _Path) -> float:
         return path.logprob / float(len(path.steps) ** self._request.length_penalty)

@@ -6,11 +6,12 @@ import re
 import subprocess
 import sys
 import time
+from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property, lru_cache
 from pathlib import Path
-from threading import Semaphore
+from threading import Lock
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
@@ -26,7 +27,7 @@ from actors.requests import (
 logger = logging.getLogger(__name__)
 
 _KEPT_GRAMMARS = 64
-_WAITING_GRAMMARS = 256
+_WAITING_GRAMMARS = 256  # For each tenant.
 _MASK_CPU_S = 0.1  # A mask is computed between two steps, where all requests wait for it.
 _LIMITS = LLParserLimits(max_lexer_states=50_000, verbose_errors=False)
 _ERROR_CHARS = 300
@@ -59,7 +60,8 @@ class Grammars:
         self._file = checkpoint / "tokenizer.json"
         self._info = info
         self._thread = ThreadPoolExecutor(1, "saltern-grammar")
-        self._places = Semaphore(_WAITING_GRAMMARS)
+        self._lock = Lock()
+        self._lines: dict[str, deque[tuple[str, Future[LLMatcher | None]]]] = {}  # By tenant.
         self._compiled = lru_cache(_KEPT_GRAMMARS)(self._enqueue)
 
     async def matcher(self, request: GenerateRequest) -> Matcher | None:
@@ -80,13 +82,28 @@ class Grammars:
             raise InvalidRequestError(field, _TOO_COMPLEX)
         return await asyncio.to_thread(Matcher, compiled, field, request.generated)
 
-    def _enqueue(self, lark: str, namespace: object) -> Future[LLMatcher | None]:
-        """The namespace is only part of the cache's key: a quick start must not tell of others' schemas."""
-        if not self._places.acquire(blocking=False):
-            raise QueueFullError("too many grammars are waiting to be compiled")
-        future = self._thread.submit(self._compile, lark)
-        future.add_done_callback(lambda _: self._places.release())
+    def _enqueue(self, lark: str, namespace: tuple[str, str | None]) -> Future[LLMatcher | None]:
+        """The salt is only part of the cache's key: a quick start must not tell of others' schemas."""
+        future: Future[LLMatcher | None] = Future()
+        with self._lock:
+            line = self._lines.setdefault(namespace[0], deque())
+            if len(line) >= _WAITING_GRAMMARS:
+                raise QueueFullError("too many grammars are waiting to be compiled")
+            line.append((lark, future))
+        self._thread.submit(self._compile_next)
         return future
+
+    def _compile_next(self) -> None:
+        """Tenants take turns."""
+        with self._lock:
+            line = self._lines.pop(tenant := next(iter(self._lines)))
+            lark, future = line.popleft()
+            if line:
+                self._lines[tenant] = line
+        try:
+            future.set_result(self._compile(lark))
+        except Exception as error:
+            future.set_exception(error)
 
     def _compile(self, lark: str) -> LLMatcher | None:
         """None if its trial was killed."""

@@ -2,11 +2,13 @@
 
 import asyncio
 import threading
+import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import Any
 
 from actors.engine.scheduler import Scheduler
+from actors.requests import UnavailableError
 from kvcache import KvCacheManager
 from kvcache.keys import Scope
 from kvcache.purges import Purge, PurgeLog
@@ -30,10 +32,11 @@ class Purger:
         self._call = call
         self._lock = threading.Lock()  # For the log, which other threads read.
         own, neighbours = storage.disk.read_purges() if storage.disk else (PurgeLog(), [])
-        self._log = own
+        self._log = scheduler.purges = own
+        self._started_at = time.time()
         self._apply(neighbours, running=False)
-        # The cluster may know of purges that came while this folder had no writer.
-        cache.embargo = clustered and storage.disk is not None
+        # The cluster may know of purges that came while this replica was down.
+        cache.embargo = clustered
 
     def known(self) -> PurgeLog:
         with self._lock:
@@ -44,12 +47,15 @@ class Purger:
         return await self._run(lambda: self._apply([purge], running=True, also={purge.scope}))
 
     async def reconcile(self, purges: list[Purge], *, first: bool) -> None:
-        """Catch up with the cluster's record. What the `first` look finds is from before this engine."""
+        """Catch up with the cluster's record."""
 
         def catch_up() -> tuple[int, Future[None]]:
-            outcome = self._apply(purges, running=not first)
+            if first:
+                self._apply([purge for purge in purges if purge.at < self._started_at], running=False)
+                # No replica may have lived to finish them there.
+                self._cache.purge_connector(dict(self.known()))
             self._cache.embargo = False
-            return outcome
+            return self._apply(purges, running=True)
 
         await self._run(catch_up)
 
@@ -75,7 +81,9 @@ class Purger:
                 if disk:
                     disk.purge_foreign(scopes)
                     disk.write_purges(log)
-            finally:  # Unrecorded, it is only applied again after a restart.
+            except OSError as error:
+                recorded.set_exception(UnavailableError(f"the disk tier could not be purged: {error}"))
+            else:
                 recorded.set_result(None)
 
         self._storage.after_writes(record)

@@ -3,6 +3,7 @@
 from collections import Counter, deque
 from dataclasses import dataclass
 from itertools import islice
+from operator import ge
 
 from actors.engine.batch import Batch, Piece, pieces_ahead
 from actors.engine.job import Job
@@ -12,7 +13,8 @@ from actors.engine.waiting import WaitingRoom
 from actors.requests import CacheReport, RequestFailedError
 from actors.step import SpanResult
 from kvcache import Hit, KvCacheManager, StateGroup, WindowGroup
-from kvcache.keys import Owner, Scope, tenant_key
+from kvcache.keys import Scope
+from kvcache.purges import PurgeLog
 
 _LOOKAHEAD = 256  # How far down the waiting room a step looks for a job that can start.
 _PREFETCHED = 4  # How many waiting jobs have their pages raised ahead of their turn.
@@ -45,18 +47,22 @@ class Scheduler:
         self._replica = replica
         self._slides = any(isinstance(group, WindowGroup) for group in cache.plan.groups)
         self._recurrent = any(isinstance(group, StateGroup) for group in cache.plan.groups)
+        self.purges = PurgeLog()  # Those that have been applied.
+        self._blocked: tuple[Job, list[int]] | None = None  # It found no room with so many slots in use.
         self._family_reports: dict[str, CacheReport] = {}
 
     def submit(self, job: Job) -> None:
+        if self.purges.latest(Scope(*job.policy.owner)) > job.policy.began_at:
+            job.stop_storing()
         if turned_away := self.waiting.add(job):
             self._end(turned_away, self.waiting.full())
         if job.strands[0].max_hit is None:
-            job.fetch = self._cache.fetch(job.strands[0].chain, job.policy.tenant)
+            job.fetch = self._cache.fetch(job.strands[0].chain, job.policy.owner)
 
     def purge(self, scopes: set[Scope]) -> int:
         """Requests that began before a purge finish, and leave nothing behind."""
         for job in (*self.running, *self.preempted, *self.waiting):
-            if Owner(tenant_key(job.policy.tenant), job.strands[0].chain.root).within(scopes):
+            if job.policy.owner.within(scopes):
                 job.stop_storing()
         return self._cache.purge(scopes)
 
@@ -249,6 +255,8 @@ class Scheduler:
         for job in [*self.preempted, *islice(self.waiting, _LOOKAHEAD)]:
             if not budget or (job.width > seats and self.running):
                 return
+            if self._still_blocked(job):
+                return
             strand, hit, fresh = job.due()[0], None, not self.preempted
             if fresh and strand is job.strands[0]:
                 if (job.fetch and not job.fetch.done) or computing.still_awaited(job):
@@ -257,12 +265,14 @@ class Scheduler:
                     continue
             count = self._fit(job, strand, budget, joins=False, hit=hit)
             if count is None and self.running:
+                self._blocked = job, self._cache.slots_in_use
                 return  # Those behind it wait too, or a large job might never start.
             if fresh:
                 self.waiting.remove(job, served=True)
             else:
                 self.preempted.popleft()
             self.running.append(job)
+            self._blocked = None
             if count is None:
                 self._make_room(job)
                 return
@@ -272,6 +282,12 @@ class Scheduler:
             budget, seats = budget - count, seats - job.width
             if self._prepare(strand):
                 pieces.append(Piece(job, strand, count))
+
+    def _still_blocked(self, job: Job) -> bool:
+        """Matching a long prompt again at every step would slow all that are running."""
+        if not (self.running and self._blocked and self._blocked[0] is job):
+            return False
+        return all(map(ge, self._cache.slots_in_use, self._blocked[1]))
 
     def _share_report(self, job: Job) -> None:
         """Siblings report what the first of them found, and not what they took from it."""

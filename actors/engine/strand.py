@@ -83,7 +83,7 @@ class Strand:
             retention=self.policy.retention,
             prompt_tokens=self.prompt_tokens,
             store=self.policy.store,
-            tenant=self.policy.tenant,
+            owner=self.policy.owner,
             order=self.order,
             joins=joins,
         )

@@ -13,7 +13,7 @@ from actors.text.replies import CachedBlock
 from cluster.api.endpoint import Body, Call
 from cluster.api.tokens import PromptBody
 from cluster.api.transport import json_response
-from kvcache.keys import Scope, namespace_key, tenant_key
+from kvcache.keys import Owner, Scope
 from kvcache.tiers import Tier
 
 
@@ -55,7 +55,6 @@ async def purge(call: Call, body: PurgeBody) -> Response:
     """Forget the caller's pages under one `cache_salt`, or all of them, everywhere."""
     if body.all == (body.cache_salt is not None):
         raise InvalidRequestError("cache_salt", 'give either a salt, or "all": true')
-    tenant, fingerprint = call.tenant.name, call.encoder.info.fingerprint
-    namespace = None if body.all else namespace_key(fingerprint, tenant, body.cache_salt)
-    pages = await call.served.service.purge(Scope(tenant_key(tenant), namespace))
+    owner = Owner.of(call.tenant.name, body.cache_salt)
+    pages = await call.served.service.purge(Scope(owner.tenant) if body.all else Scope(*owner))
     return json_response({"replicas": [{"id": name, "pages": count} for name, count in pages.items()]})

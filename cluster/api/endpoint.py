@@ -1,8 +1,9 @@
 """What all routes with a JSON body share: one way from bytes to a handler, and from its errors to replies."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Generic, TypeVar
 
 from pydantic import ConfigDict, model_validator
@@ -38,9 +39,9 @@ class Body(Options):
     @model_validator(mode="before")
     @classmethod
     def _supported(cls, data: dict[str, Any]) -> dict[str, Any]:
-        for field, harmless in cls.unsupported.items():
-            if data.get(field) is not None and data[field] not in harmless:
-                raise InvalidRequestError(field, "is not supported")
+        for name, harmless in cls.unsupported.items():
+            if data.get(name) is not None and data[name] not in harmless:
+                raise InvalidRequestError(name, "is not supported")
         return data
 
 
@@ -69,11 +70,14 @@ class Call:
     served: Served
     encoder: Encoder
     tenant: Tenant
+    began_at: float = field(default_factory=time.time)
 
     def policy(self, options: NamespaceOptions, prompt: Prompt) -> CachePolicy:
         """Every route gets its cache policy here, once for each prompt. It may be called from any thread."""
         public = self.served.public_prefixes.length(prompt.tokens, self.encoder.info.tokens_per_block)
-        return within_terms(replace(cache_policy(options, prompt), public_tokens=public), self.tenant)
+        return within_terms(
+            replace(cache_policy(options, prompt), public_tokens=public, began_at=self.began_at), self.tenant
+        )
 
 
 B = TypeVar("B", bound=Body)

@@ -44,6 +44,7 @@ class DiskFolder:
         self._page_bytes = [group.page_bytes for group in plan.groups]
         self.files = PageFiles(self.path, fingerprint, self._page_bytes)
         self.damaged = 0
+        self.littered = False  # A file that should have been deleted may still be there.
         self._spare_bytes = quota_bytes
         # Other models' pages, newest first. They are kept for as long as this model leaves room for them.
         self._foreign: list[tuple[float, int, Path]] = []
@@ -79,16 +80,19 @@ class DiskFolder:
         self._spare_bytes -= file_bytes(payload.nbytes)
 
     def delete(self, header: PageHeader) -> None:
-        with suppress(FileNotFoundError):
-            self.files.path_of(header.group, header.key).unlink()
+        path = self.files.path_of(header.group, header.key)
+        try:
+            path.unlink()
+        except OSError as error:
+            self.littered |= not isinstance(error, FileNotFoundError | NotADirectoryError)
+        else:
             self._spare_bytes += file_bytes(self._page_bytes[header.group])
 
     def purge_foreign(self, scopes: Container[Scope]) -> None:
-        """A namespace belongs to one model, so only a whole tenant's purge can match another model's page."""
         kept = []
         for entry in self._foreign:
             with suppress(OSError):
-                if PageFiles.owner_of(entry[2]).within(scopes):
+                if PageFiles.any_head(entry[2]).header.owner.within(scopes):
                     entry[2].unlink()
                     self._spare_bytes += entry[1]
                     continue
@@ -104,6 +108,8 @@ class DiskFolder:
         return logs.pop(self.path, PurgeLog()), [purge for log in logs.values() for purge in log]
 
     def write_purges(self, log: PurgeLog) -> None:
+        if self.littered:  # Left unrecorded, they are applied again at the next start.
+            raise OSError("a page file could not be deleted")
         part = self.path / f"{_PURGES}.part"
         with open(part, "wb", opener=private_opener) as file:
             file.write(log.encode())

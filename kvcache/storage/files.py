@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from kvcache.keys import Key, Owner, digest
+from kvcache.keys import Key, digest
 from kvcache.quota import DISK_HEADER_BYTES
 from kvcache.storage import pagefile
 from kvcache.storage.pagefile import DamagedPageError, Head
@@ -77,10 +77,10 @@ class PageFiles:
         return head
 
     @staticmethod
-    def owner_of(path: Path) -> Owner:
+    def any_head(path: Path) -> Head:
         """Of any model's page."""
         with open(path, "rb", buffering=0, opener=private_opener) as file:
-            return pagefile.decode_head(file.read(pagefile.HEAD_BYTES), None, time.time()).header.owner
+            return pagefile.decode_head(file.read(pagefile.HEAD_BYTES), None, time.time())
 
     def rewrite(self, header: PageHeader, unix_time: float) -> None:
         with open(self.path_of(header.group, header.key), "r+b", buffering=0, opener=private_opener) as file:

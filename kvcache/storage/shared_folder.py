@@ -2,11 +2,11 @@
 
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import Field
 
@@ -22,6 +22,14 @@ from kvcache.transfers import PageHeader
 _MOST_UNWRITTEN_BYTES = 512 << 20
 _MOST_QUEUED_CALLS = 1024
 _CLOSE_S = 10.0
+_RETRY_S = 10.0
+_CLOCK_SKEW_S = 60.0  # Between whoever timed a purge and whoever wrote a page.
+
+
+class _Due(NamedTuple):
+    """A purge that has yet to be carried out. Each is an object of its own, to tell it from a later one."""
+
+    until: float
 
 
 class _Arguments(Settings):
@@ -41,7 +49,10 @@ class SharedFolderConnector:
         self.scheduler = self.worker = self
         self._slots = threading.Lock()  # Held while a slot is touched, and while a future is ended.
         self._unwritten_bytes = 0
-        self._purges: list[Scope] = []  # Under way.
+        self._purging = threading.Lock()
+        self._purges: dict[Scope, _Due] = {}
+        self._scan_queued = False
+        self._retry_at = 0.0
 
     def register(self, layout: Layout) -> None:
         self._layout = layout
@@ -52,6 +63,8 @@ class SharedFolderConnector:
         self._readers = Lane("saltern-fetch", 4)
 
     def offer(self, wanted: Wanted) -> Future[int]:
+        if self._purges and time.monotonic() > self._retry_at:
+            self.purge({})
         if wanted.owner.within(self._purges):
             wanted = wanted._replace(keys=[])
         return self._start(self._readers, lambda _: self._longest(wanted))
@@ -60,14 +73,24 @@ class SharedFolderConnector:
         pages = (page for group in groups for page in group.pages)
         return [page for page in pages if page.header.retention.priority >= self._settings.min_priority]
 
-    def purge(self, scope: Scope) -> None:
-        def delete() -> None:
-            self._volume.purge(scope)
-            self._purges.remove(scope)  # After a failure it stays, and keeps the pages from being offered.
-
-        self._purges.append(scope)
+    def purge(self, until: Mapping[Scope, float]) -> None:
+        with self._purging:
+            for scope, time_s in until.items():
+                self._purges[scope] = _Due(max(time_s, self._purges.get(scope, _Due(0.0)).until))
+            if self._scan_queued:
+                return
+            self._scan_queued = True
         # By way of both lanes, so that it comes after every save that has begun.
-        self._stager.calls.put(lambda: self._writer.calls.put(delete))
+        self._stager.calls.put(lambda: self._writer.calls.put(self._delete_purged))
+
+    def _delete_purged(self) -> None:
+        """One scan serves all the purges that are due. After a failure they stay due, and are not offered."""
+        with self._purging:
+            due, self._scan_queued = dict(self._purges), False
+        self._retry_at = time.monotonic() + _RETRY_S
+        self._volume.purge({scope: each.until + _CLOCK_SKEW_S for scope, each in due.items()})
+        with self._purging:
+            self._purges = {scope: each for scope, each in self._purges.items() if due.get(scope) is not each}
 
     def load(self, pages: Sequence[PageRef]) -> Future[list[Retention | None]]:
         return self._start(self._readers, partial(self._load, pages, self._copier.mark()))

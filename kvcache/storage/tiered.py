@@ -103,6 +103,8 @@ class TieredStorage:
         assert self.disk is not None
         if self._writer.calls.qsize() < self._most_backlog:
             self._writer.calls.put(partial(self.disk.delete, header))
+        else:
+            self.disk.littered = True
 
     def after_writes(self, call: Callable[[], None]) -> None:
         """Call this, on the writer's thread, once every write and delete asked for so far has been tried."""

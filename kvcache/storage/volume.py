@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -68,11 +68,23 @@ class Volume:
             self._allowance_bytes -= size
             self.files.write(header, payload)
 
-    def purge(self, scope: Scope) -> None:
-        for file in self._list():
-            with suppress(FileNotFoundError, DamagedPageError):
-                if PageFiles.owner_of(file.path).within({scope}):
-                    file.path.unlink()
+    def purge(self, until: Mapping[Scope, float]) -> None:
+        """Delete each scope's pages up to a Unix time. A failure is raised once the rest have been tried."""
+        failure = None
+        for path in (path for folder in self._root.glob(MODEL_FOLDERS) for path in files_in(folder)):
+            try:
+                head = PageFiles.any_head(path)
+                owner = head.header.owner
+                if any(
+                    head.written_at <= until.get(each, 0.0) for each in (Scope(*owner), Scope(owner.tenant))
+                ):
+                    path.unlink()
+            except (FileNotFoundError, DamagedPageError):
+                continue
+            except OSError as error:
+                failure = error
+        if failure:
+            raise failure
 
     def _list(self) -> Iterator[_File]:
         for folder in self._root.glob(MODEL_FOLDERS):

@@ -59,7 +59,11 @@ def admin(cluster):
 
 
 def files_of(folder, tenant):
-    return [path for path in folder.rglob("*.page") if PageFiles.owner_of(path).tenant == tenant_key(tenant)]
+    return [
+        path
+        for path in folder.rglob("*.page")
+        if PageFiles.any_head(path).header.owner.tenant == tenant_key(tenant)
+    ]
 
 
 def test_every_route_but_health_needs_a_tenants_key(cluster):
@@ -153,7 +157,7 @@ def test_a_purge_of_a_tenant_reaches_every_tier_the_connector_and_a_replica_that
     admin.await_replicas(2, without=[victim])
     assert [client.lookup(tokens) for tokens in prompts] == [{}] * len(prompts)
     eventually(lambda: not files_of(folder / "disk", "a"))
-    assert not files_of(folder / "shared", "a")
+    eventually(lambda: not files_of(folder / "shared", "a"))
     assert tenants["ab"].complete(kept).cached == 4 * BLOCK
 
 

@@ -48,8 +48,8 @@ class FakeConnector:
             raise OSError("the store is down")
         return [page for group in groups for page in group.pages]
 
-    def purge(self, scope):
-        self.store = {name: page for name, page in self.store.items() if not page[0].owner.within({scope})}
+    def purge(self, until):
+        self.store = {name: page for name, page in self.store.items() if not page[0].owner.within(until)}
 
     def load(self, pages):
         def fill():

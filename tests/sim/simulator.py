@@ -11,7 +11,7 @@ from actors.engine.intake import Intake
 from actors.engine.scheduler import Limits, Scheduler
 from actors.requests import InvalidRequestError, QueueFullError, RequestFailedError, Update
 from kvcache import KvCacheManager, Tier
-from kvcache.keys import Owner, Scope, tenant_key
+from kvcache.keys import Scope
 from tests.sim.audit import EventReader, audit
 from tests.sim.connector import FakeConnector
 from tests.sim.model import VOCAB, PagedModel
@@ -19,7 +19,7 @@ from tests.sim.storage import FakeStorage
 from tests.sim.workload import Workload, answer, random_cache
 
 TURN_S = 0.01
-MOST_CALM_TURNS = 3000
+MOST_CALM_TURNS = 20_000  # A host tier of one slot passes pages down one at a time.
 
 
 class Simulation:
@@ -95,7 +95,7 @@ class Simulation:
                 self.seen[type(refusal).__name__] += 1
                 continue
             self.open[job] = request, Update()
-            owner = Owner(tenant_key(request.cache.tenant), job.strands[0].chain.root)
+            owner = request.cache.owner
             self.purged = {scope: None for scope in self.purged if not owner.within({scope})}
             if self.rng.random() < 0.02:
                 self.poisoned.add(job)
@@ -121,7 +121,7 @@ class Simulation:
         elif roll < 0.21:
             self.cache.flush()
         elif roll < 0.22:
-            scope = Scope(tenant_key(policy.tenant), rng.choice([None, chain.root]))
+            scope = Scope(policy.owner.tenant, rng.choice([None, policy.owner.namespace]))
             self.seen["purged pages"] += self.scheduler.purge({scope})
             self.purged[scope] = None
         elif roll < 0.225:

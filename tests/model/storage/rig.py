@@ -6,6 +6,7 @@ import torch
 
 from kvcache import KvCacheConfig, KvCacheManager, PageLostError, plan_memory
 from kvcache.connector import Layout
+from kvcache.keys import Owner
 from kvcache.quota import file_bytes
 from kvcache.storage import TieredStorage
 from tests.unit.cache.harness import Harness, LayerGroup
@@ -55,12 +56,11 @@ class RealCache(Harness):
     def serve(self, tokens, retention=None, **namespace):
         """Returns the tokens that were reused, having checked their bytes."""
         chain = self.chain(tokens, **namespace)
-        self.cache.fetch(chain, namespace.get("tenant", ""))
+        owner = Owner.of(namespace.get("tenant", ""), namespace.get("salt"))
+        self.cache.fetch(chain, owner)
         self.rest()
         while True:
-            lease = self.cache.acquire(
-                self.cache.match(chain), retention=retention, tenant=namespace.get("tenant", "")
-            )
+            lease = self.cache.acquire(self.cache.match(chain), retention=retention, owner=owner)
             try:
                 self.ready(lease)
                 break

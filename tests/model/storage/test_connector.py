@@ -6,10 +6,11 @@ import pytest
 from actors import Engine
 from kvcache.config import ConnectorConfig
 from kvcache.connector import ConnectorError, load_connector
-from kvcache.keys import Scope, tenant_key
+from kvcache.keys import Owner, Scope, tenant_key
 from kvcache.storage import SharedFolderConnector
 from kvcache.storage.files import PageFiles
 from tests.model.storage.rig import FILE_BYTES, RealCache, page_files
+from tests.server.client import eventually
 from tests.unit.cache.harness import at, run_of
 
 P = [*run_of(3), 9]
@@ -49,7 +50,7 @@ def fill(path, *prompts, **options):
 def test_a_second_cache_hits_what_the_first_computed_under_the_same_salt_and_model(tmp_path):
     fill(tmp_path, (P, at(80), {"salt": "a"}))
     second = connected(tmp_path)
-    second.cache.fetch(second.chain(P, salt="a"))
+    second.cache.fetch(second.chain(P, salt="a"), Owner.of("", "a"))
     second.rest()
     assert [record.retention.priority for record in second.records(P, salt="a")] == [80] * 3
     assert [second.serve(P, salt=salt) for salt in ("a", "b")] == [12, 0]
@@ -84,6 +85,34 @@ def test_a_purge_deletes_the_tenants_files(tmp_path):
     cache.cache.purge({Scope(tenant_key("a"))})
     cache.close()
     assert [connected(tmp_path).serve(P, tenant=tenant) for tenant in "ab"] == [0, 12]
+
+
+def test_a_salts_purge_reaches_other_models_pages_and_its_replay_spares_newer_ones(tmp_path):
+    fill(tmp_path, (P, None, {"salt": "a"}), model="earlier")
+    for until, left in ((time.time() - 3600, 3), (time.time(), 0)):
+        cache = connected(tmp_path)
+        cache.cache.purge_connector({Scope(*Owner.of("", "a")): until})
+        cache.close()
+        assert len(page_files(tmp_path)) == left
+
+
+def test_a_purge_that_fails_on_one_file_deletes_the_rest_and_is_tried_again(tmp_path, monkeypatch):
+    fill(tmp_path, (P, None, {}))
+    stale, any_head = page_files(tmp_path)[:1], PageFiles.any_head
+
+    def read(path):
+        if path in stale:
+            raise OSError("Stale file handle")
+        return any_head(path)
+
+    monkeypatch.setattr(PageFiles, "any_head", staticmethod(read))
+    monkeypatch.setattr("kvcache.storage.shared_folder._RETRY_S", 0)
+    cache = connected(tmp_path, min_priority=100)
+    cache.cache.purge_connector({Scope(tenant_key("")): time.time()})
+    eventually(lambda: page_files(tmp_path) == stale)
+    stale.clear()
+    cache.serve(run_of(2, 100))
+    eventually(lambda: not page_files(tmp_path))
 
 
 def test_a_hung_volume_costs_hits_and_no_request(tmp_path, monkeypatch):

@@ -8,7 +8,8 @@ import pytest
 import torch
 from xxhash import xxh3_64_digest, xxh3_128_digest
 
-from kvcache.keys import digest, tenant_key
+from kvcache.keys import Scope, digest, namespace_key, tenant_key
+from kvcache.purges import PurgeLog
 from kvcache.storage.files import PageFiles
 from tests.model.storage.rig import FILE_BYTES, RealCache, page_files
 from tests.unit.cache.harness import at, run_of
@@ -47,7 +48,7 @@ def test_a_file_is_laid_out_as_documented(tmp_path):
     key, model = chain.keys[1], digest(b"model")
     assert file_of(cache, 1) == tmp_path / "0" / f"v1-{model.hex()}" / key.hex()[:2] / f"{key.hex()}-0.page"
     assert data[:16] == b"SALTPAGE" + struct.pack("<HHI", 1, 0, 1)
-    assert data[16:96] == model + key + chain.keys[0] + tenant_key("") + chain.root
+    assert data[16:96] == model + key + chain.keys[0] + tenant_key("") + namespace_key("")
     written_at, size = struct.unpack("<dQ", data[96:112])
     assert start <= written_at <= time.time()
     assert (size, data[4096:]) == (64, key * 4)
@@ -162,6 +163,16 @@ def test_a_path_that_cannot_be_a_folder_is_named(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(ValueError, match=r"disk_cache_path .*file.* cannot be used"):
         RealCache(tmp_path / "file" / "pages")
+
+
+def test_a_purge_is_not_recorded_while_one_of_its_files_is_left(tmp_path):
+    cache = spilled(tmp_path)
+    file_of(cache, 0).unlink()
+    file_of(cache, 0).mkdir()  # It cannot be unlinked.
+    cache.cache.purge({Scope(tenant_key(""))})
+    cache.close()
+    with pytest.raises(OSError, match="could not be deleted"):
+        cache.storage.disk.write_purges(PurgeLog())
 
 
 def test_a_full_disk_costs_hits_and_no_request(tmp_path, monkeypatch):

@@ -1,7 +1,7 @@
 import pytest
 
 from kvcache import Tier
-from kvcache.keys import Scope, tenant_key
+from kvcache.keys import Owner, Scope, tenant_key
 from tests.unit.cache.harness import Harness, at, run_of
 
 HALVES = {"shares": {"quiet": 0.5, "loud": 0.5}}
@@ -50,7 +50,7 @@ def test_a_purge_reaches_every_tier_and_leaves_others_alone():
     ]
     for owner in owners:
         cache.store(prompt, **owner)
-    assert cache.cache.purge({Scope(tenant_key("a"), cache.chain([], **owners[0]).root)}) == 3
+    assert cache.cache.purge({Scope(*Owner.of("a", "x"))}) == 3
     assert [cache.matched(prompt, **owner) for owner in owners] == [0, 12, 12, 12]
     cache.cache.purge({Scope(tenant_key("a"))})
     assert [cache.matched(prompt, **owner) for owner in owners] == [0, 0, 12, 0]

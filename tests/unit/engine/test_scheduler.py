@@ -24,6 +24,8 @@ from kvcache import (
     WindowGroup,
     plan_memory,
 )
+from kvcache.keys import Scope
+from kvcache.purges import Purge
 from tests.sim.connector import FakeConnector
 from tests.sim.model import PagedModel
 from tests.sim.storage import FakeStorage
@@ -165,6 +167,25 @@ def test_a_flood_from_one_tenant_does_not_starve_anothers_request():
     rig.finish(rig.submit(words(4), cache=CachePolicy(tenant="quiet")))
     assert [job.done for job in flood] == [True] + [False] * 6 + [True]
     assert isinstance(flood[-1].error, QueueFullError)
+
+
+def test_a_request_from_before_a_purge_stores_nothing_however_late_it_arrives():
+    rig = Rig()
+    rig.scheduler.purges.merge([Purge(Scope(CachePolicy().owner.tenant), 100.0)])
+    jobs = [rig.finish(rig.submit(words(9), cache=CachePolicy(began_at=when)))[0] for when in (99, 101, 102)]
+    assert [job.report.cached_tokens for job in jobs] == [0, 0, 8]
+
+
+def test_a_job_that_finds_no_room_is_not_matched_again_until_some_is_freed(monkeypatch):
+    rig = Rig(seq_len=40, batch=2, max_gpu_total_bytes=10 * 8)
+    jobs = rig.submit(words(12), 10), rig.submit(words(36, 100))
+    match, matches = rig.cache.match, []
+    monkeypatch.setattr(
+        rig.cache, "match", lambda chain, limit: matches.append(len(chain)) or match(chain, limit)
+    )
+    rig.finish(jobs[0])
+    assert matches.count(36) == 1
+    rig.finish(jobs[1])
 
 
 def test_beams_that_could_never_fit_are_refused_at_once():
