@@ -1,5 +1,6 @@
 """Keeps a background loop alive while the index is away, and logs each outage once."""
 
+import asyncio
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,3 +28,6 @@ class Outage:
             if self.ongoing:
                 logger.info("Can %s again.", self._activity)
             self.ongoing = False
+        # redis-py sends under `wait_for`, which in Python 3.11 can swallow a cancellation.
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise asyncio.CancelledError

@@ -3,7 +3,7 @@
 import asyncio
 import signal
 import time
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import pytest
 import redis
@@ -77,6 +77,20 @@ async def test_a_claim_reaches_the_other_copy_within_a_second_and_lasts_from_the
         lease.release()
         await until(lambda: a.priorities(PROMPT) == b.priorities(PROMPT) == [35, 35])
     assert await store.read({}) == []
+
+
+async def test_a_loop_ends_even_if_its_store_swallows_the_cancellation():
+    class Deaf:
+        async def read(self, positions):
+            with suppress(asyncio.CancelledError):
+                await asyncio.sleep(1)
+            return []
+
+    task = asyncio.create_task(Follower(Deaf(), Mirror()).run())
+    await asyncio.sleep(0)
+    task.cancel()
+    await asyncio.wait([task], timeout=5)
+    assert task.cancelled()
 
 
 @pytest.mark.parametrize("fault", ["stopped", "paused", "emptied"])
