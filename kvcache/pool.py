@@ -63,14 +63,16 @@ class Pool:
         return page.disk_slot != NO_SLOT if self.tier is Tier.DISK else page.tier is self.tier
 
     def evictable(self, page: Page) -> bool:
-        return page.parked and self.holds(page) and page.key not in self._dependents[page.group]
+        # A page that has been forgotten may keep its key, but nothing needs it any more.
+        needed = page.key in self._dependents[page.group] and page.published
+        return page.parked and not needed and self.holds(page)
 
     def park(self, page: Page) -> None:
         self.idle += 1
         dependents = self._dependents[page.group]
         if page.needs is not None:
             dependents[page.needs] = dependents.get(page.needs, 0) + 1
-        if page.key not in dependents:
+        if page.key not in dependents or not page.published:
             self.queue.push(page)
 
     def unpark(self, page: Page) -> None:

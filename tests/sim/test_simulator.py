@@ -31,6 +31,10 @@ def test_every_answer_is_the_oracles_and_the_rare_paths_run():
     assert [path for path in RARE_PATHS if not seen[path]] == []
 
 
+def test_seeds_that_once_failed():
+    assert simulate([7840, 8342, 8857, 10816])["purged pages"]
+
+
 def test_a_seed_decides_everything():
     assert simulate(range(5)) == simulate(range(5))
 
