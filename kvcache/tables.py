@@ -152,15 +152,12 @@ class BlockTable:
             terms.fresh.append((block, own))
             return own
         terms.claims.claim([page], [terms.wishes[block]], terms.order)
-        if terms.pinned or (page.tier is not Tier.DEVICE and page.busy):
+        # While a fork is about to copy this page its slot stays in use, and adopting would take a second.
+        if terms.pinned or own.locks > 1 or (page.tier is not Tier.DEVICE and page.busy):
             self._claimed.append(page)
             return own
         ledger.lock([page])
         if page.tier is not Tier.DEVICE:
-            if own.locks > 1:  # A fork is about to copy it, so it cannot hand over its slot.
-                ledger.unlock([page], None)
-                self._claimed.append(page)
-                return own
             ledger.move(page, Tier.DEVICE, own.slot)
             own.tier, own.slot = None, NO_SLOT
         if page.label != chain.blocks[block]:
