@@ -25,12 +25,16 @@ class Lessor:
     pools: list[Pool]  # Of the device.
     max_util_for_resume: float
     on_published: Callable[[Terms], None] | None = None
-    open: set["Lease"] = field(default_factory=set)
+    open: dict["Lease", None] = field(default_factory=dict)  # Ordered, so that a run can be repeated.
     short: set["Lease"] = field(default_factory=set)  # The leases that are waiting for slots.
 
     def stop_storing(self, scopes: Container[Scope]) -> None:
         for lease in self.open:
             lease._stop_storing(scopes)
+
+    def release_duplicates(self) -> int:
+        """Such pages count as room when a lease reserves, so they must give way when nothing else can."""
+        return sum(table.release_duplicates() for lease in self.open for table in lease._tables)
 
     def may_start(self) -> bool:
         return all(pool.in_use / pool.total <= self.max_util_for_resume for pool in self.pools)
@@ -107,6 +111,8 @@ class Lease:
             raise PageLostError("a cached page could not be read back")
         if self._lessor.loader.raise_to(Tier.DEVICE, away):
             self._lessor.short.discard(self)
+        elif not self._lessor.loader.busy and self._lessor.release_duplicates():
+            return self.prepare()
         else:
             self._lessor.short.add(self)
         self._ready = not [page for table in self._tables for page in table.unplaced()]
@@ -231,7 +237,7 @@ class Lease:
         for table in self._tables:
             table.release(0 if self._broken else self.computed, self.running)
         self._announce()
-        self._lessor.open.discard(self)
+        self._lessor.open.pop(self, None)
         self.running, self._ready, self.quiet_tokens = False, False, 0
         self._lessor.short.discard(self)
 

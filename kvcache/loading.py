@@ -17,6 +17,10 @@ class Loader:
         self._carrier = carrier
         self._offloader = offloader
 
+    @property
+    def busy(self) -> bool:
+        return self._carrier.busy
+
     def raise_to(self, tier: Tier, pages: Iterable[Page], ceiling: Ceiling = ANY_PAGE) -> bool:
         """Place or start loading as many of these slower or new pages as can be. True if all got a slot."""
         ledger = self._ledger

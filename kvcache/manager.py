@@ -188,7 +188,7 @@ class KvCacheManager:
             return None
         for table in tables:
             table.start()
-        self._lessor.open.add(lease)
+        self._lessor.open[lease] = None
         return lease
 
     def lookup(self, keys: Sequence[Key]) -> list[PageRecord]:

@@ -91,6 +91,12 @@ class BlockTable:
         """How far the sequence can go from a commit with no page to add, publish or let go."""
         return min(len(self.slots) * self.size, computed - computed % self.size + self.size - 1)
 
+    def release_duplicates(self) -> int:
+        """Stop referring to the pages of which this lease has a copy of its own. Returns how many."""
+        claimed, self._claimed = self._claimed, []
+        self.terms.claims.release(claimed)
+        return len(claimed)
+
     def drop_source(self) -> None:
         if self.source is not None:
             self.terms.ledger.unlock([self.source], None)

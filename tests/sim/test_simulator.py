@@ -32,7 +32,7 @@ def test_every_answer_is_the_oracles_and_the_rare_paths_run():
 
 
 def test_seeds_that_once_failed():
-    assert simulate([7840, 8342, 8857, 10816, 18701])["purged pages"]
+    assert simulate([7840, 8342, 8857, 10816, 18701, 19843])["purged pages"]
 
 
 def test_a_seed_decides_everything():
