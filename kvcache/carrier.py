@@ -58,7 +58,7 @@ class Carrier:
             header = header_of(page, page.retention(ledger.now))
             source_slot = page.disk_slot if source is Tier.DISK else page.slot
             copies.append(Copy(header, source, source_slot, target, slot, buffer))
-            pools += [ledger.pool(page.group, tier) for tier in (source, target) if tier is not None]
+            pools += [ledger.pool(page, tier) for tier in (source, target) if tier is not None]
         for pool in pools:
             pool.copying += 1
         transfer = Transfer(copies)

@@ -98,6 +98,7 @@ class Connection:
                 chain.parent_key(block),
                 public if block < chain.public.blocks else owner,
                 Retention(),
+                shard=block % self._plan.shards,
             ): block
             for index, group in enumerate(self._plan.groups)
             for block in group.needed_blocks(end * size, size)

@@ -167,12 +167,12 @@ class Errands:
                     return
                 yield
                 continue
-            wanted = Counter(ledger.device[header.group] for header in headers)
+            wanted = Counter(ledger.pool(header, Tier.DEVICE) for header in headers)
             self._offloader.make_room(wanted, ceiling, headers[-1].owner.tenant)
             pages = []
-            for header in takewhile(lambda header: ledger.device[header.group].free, headers):
-                pages.append(page := Page(header.group, header.owner))
-                page.slot = ledger.device[header.group].take(page)
+            for header in takewhile(lambda header: ledger.pool(header, Tier.DEVICE).free, headers):
+                pages.append(page := Page(header.group, header.owner, shard=header.shard))
+                page.slot = ledger.pool(page, Tier.DEVICE).take(page)
             if pages:
                 retentions = yield from fill(headers[: len(pages)], pages)
                 for page, header, retention in zip(pages, headers, retentions, strict=False):
@@ -248,7 +248,7 @@ class Errands:
     def _receive(self, page: Page, header: PageHeader, retention: Retention | None) -> None:
         ledger = self._ledger
         if retention is None or not self._welcome(header):
-            ledger.device[page.group].give(page.slot)
+            ledger.pool(page, Tier.DEVICE).give(page.slot)
             return
         page.tier, page.stamp, page.priority = Tier.DEVICE, next(ledger.stamps), retention.priority
         ledger.publish(page, header.key, header.parent, None, computed=False)

@@ -38,6 +38,10 @@ class LayerGroup:
         """The most slots that one sequence needs on its way to `tokens` tokens, a token at a time."""
         return blocks_for(tokens, tokens_per_block)
 
+    def shard_slots(self, tokens: int, tokens_per_block: int, shards: int) -> int:
+        """The most of those slots that lie in any one shard."""
+        return blocks_for(self.sequence_slots(tokens, tokens_per_block), shards)
+
     def batch_slots(self) -> int:
         """The slots to set aside for each sequence of a batch, so that all can cross a block boundary."""
         return 1
@@ -71,6 +75,12 @@ class WindowGroup(LayerGroup):
         window = (self.window_tokens + tokens_per_block - 2) // tokens_per_block + 1
         sinks = blocks_for(self.sink_tokens, tokens_per_block)
         return min(blocks_for(tokens, tokens_per_block), sinks + window)
+
+    def shard_slots(self, tokens: int, tokens_per_block: int, shards: int) -> int:
+        slots = self.sequence_slots(tokens, tokens_per_block)
+        sinks = min(slots, blocks_for(self.sink_tokens, tokens_per_block))
+        apart = blocks_for(sinks, shards) + blocks_for(slots - sinks, shards)  # Each may begin in any shard.
+        return min(apart, blocks_for(tokens, tokens_per_block * shards))
 
     def batch_slots(self) -> int:
         return 2  # Even a small window can straddle a block boundary.

@@ -83,10 +83,8 @@ class Lease:
                 return False
             wanted: Counter[Pool] = Counter()
             for table, count in zip(tables, lacking, strict=True):
-                if not self.running:
-                    count += sum(not page.locks for page in table.live())
-                    count += table.source is not None and not table.source.locks
-                wanted[ledger.device[table.index]] += count
+                slots = table.wanted(count, resumes=not self.running)
+                wanted.update(dict(zip(ledger.device[table.index], slots, strict=True)))
             if any(pool.in_use + count > pool.total for pool, count in wanted.items()):
                 return False
         if not self.running:
@@ -118,11 +116,14 @@ class Lease:
         self._ready = not [page for table in self._tables for page in table.unplaced()]
         return self._ready
 
-    def priorities(self, group: int = 0) -> list[int | None]:
-        """The priority of each block's page, or None where a window has passed."""
+    def priorities(self, group: int = 0, shard: int | None = None) -> list[int | None]:
+        """The priority of each block's page, or of one shard's blocks. None where a window has passed."""
         if not 0 <= group < len(self._tables):
             raise IndexError(f"layer group {group} does not exist; there are {len(self._tables)}")
-        return self._tables[group].priorities()
+        priorities, shards = self._tables[group].priorities(), self._terms.ledger.shards
+        if shard is not None and not 0 <= shard < shards:
+            raise IndexError(f"shard {shard} does not exist; there are {shards}")
+        return priorities if shard is None else priorities[shard::shards]
 
     def next_stop(self, tokens: int) -> int:
         """Where a step that could run to `tokens` should end, so that a recurrent state can be kept."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Container, Iterable, Mapping, Sequence
 from functools import cache
-from itertools import count
+from itertools import count, product
 
 from kvcache.adaptive import Cohort, ReuseModel
 from kvcache.events import EventLog
@@ -22,7 +22,7 @@ _PURGE_ECHO_S = 60.0
 
 
 def header_of(page: Page, retention: Retention = Retention()) -> PageHeader:  # noqa: B008
-    return PageHeader(page.group, page.key, page.parent, page.owner, retention, page.public)
+    return PageHeader(page.group, page.key, page.parent, page.owner, retention, page.public, page.shard)
 
 
 class Ledger:
@@ -39,19 +39,25 @@ class Ledger:
         self.events = events
         self.storage = storage
         self.now = 0.0
-        self.trees = [PageTree(g.reach_blocks(plan.tokens_per_block), self.requeue) for g in plan.groups]
+        self.shards = shards = plan.shards
+        self.trees = [
+            PageTree(group.reach_blocks(plan.tokens_per_block), self.requeue, shards) for group in plan.groups
+        ]
         self.tiers = plan.tiers
         self.pools: dict[Tier, list[Pool]] = {tier: [] for tier in self.tiers}
-        self._pools_of: list[dict[Tier, Pool]] = [{} for _ in plan.groups]
+        self._pools_of: list[list[dict[Tier, Pool]]] = [[] for _ in plan.groups]  # By group and shard.
         appraise = self._appraise if adaptive else None
-        for each in plan.pools:
+        for each, shard in product(plan.pools, range(shards)):
             trees = {group: self.trees[group] for group in each.groups}
-            for tier in self.tiers:
-                pool = Pool(tier, each.slots[tier], trees, appraise, shares)
+            pools = {
+                tier: Pool(tier, range(shard, each.slots[tier], shards), trees, appraise, shares)
+                for tier in self.tiers
+            }
+            for tier, pool in pools.items():
                 self.pools[tier].append(pool)
-                for group in each.groups:
-                    self._pools_of[group][tier] = pool
-        self.device = [pools[Tier.DEVICE] for pools in self._pools_of]  # By group.
+            for group in each.groups:
+                self._pools_of[group].append(pools)
+        self.device = [[pools[Tier.DEVICE] for pools in group] for group in self._pools_of]  # Likewise.
         slots = sum(pool.total for pools in self.pools.values() for pool in pools)
         self.ghosts = Ghosts(min(_MOST_GHOSTS, max(4096, slots // 2)))
         self.reuse = ReuseModel(slots, plan.tokens_per_block) if adaptive else None
@@ -59,8 +65,8 @@ class Ledger:
         self.stamps = count(1)
         self.early_stamps = count(-(1 << 60))  # For pages that should leave before all others of their rank.
 
-    def pool(self, group: int, tier: Tier) -> Pool:
-        return self._pools_of[group][tier]
+    def pool(self, page: Page | PageHeader, tier: Tier) -> Pool:
+        return self._pools_of[page.group][page.shard][tier]
 
     def lift(self, page: Page) -> None:
         if page.parked:
@@ -108,11 +114,12 @@ class Ledger:
         """Lock pages of one group, heads first."""
         if not pages:
             return
-        device, on_device = self.device[pages[0].group], Tier.DEVICE
+        devices, on_device = self.device[pages[0].group], Tier.DEVICE
         for page in pages:
             page.locks += 1
             if page.locks > 1:
                 continue
+            device = devices[page.shard]
             device.in_use += 1
             if page.parked and page.tier is on_device and page.disk_slot == NO_SLOT:
                 page.parked = False  # `lift`, inlined for the case that a long hit repeats.
@@ -124,13 +131,14 @@ class Ledger:
         """Unlock pages of one group, tails first. Without stamps they keep their place in the order."""
         if not pages:
             return
-        device, on_device = self.device[pages[0].group], Tier.DEVICE
+        devices, on_device = self.device[pages[0].group], Tier.DEVICE
         for page, stamp in zip(reversed(pages), stamps or (), strict=False):
             page.stamp = stamp
         for page in reversed(pages):
             page.locks -= 1
             if page.locks:
                 continue
+            device = devices[page.shard]
             device.in_use -= 1
             if page.published and page.tier is on_device and page.disk_slot == NO_SLOT and not page.busy:
                 page.parked = True  # `settle`, inlined likewise.
@@ -147,6 +155,13 @@ class Ledger:
         if not page.partial:
             self.events.append("stored", page.group, key, page.tier, page.priority, computed=computed)
         self.settle(page)
+
+    def relink(self, page: Page) -> None:
+        """Let a page that was published before its ancestors find the one that it needs."""
+        if (needs := self.trees[page.group].needed_by(page)) != page.needs:
+            self.lift(page)
+            page.needs = needs
+            self.settle(page)
 
     def forget(self, page: Page) -> None:
         """Take a page out of the cache. Leases and copies that are using it keep it until they end."""
@@ -203,7 +218,7 @@ class Ledger:
         self.lift(page)
         old = page.tier
         if old is not None and old is not Tier.DISK:
-            self.pool(page.group, old).give(page.slot)
+            self.pool(page, old).give(page.slot)
         page.tier, page.slot = tier, slot
         if page.public:
             self.events.append("updated", page.group, page.key, tier, page.priority, old_tier=old)
@@ -228,7 +243,7 @@ class Ledger:
     def delete_file(self, page: Page, disk_slot: int) -> None:
         assert self.storage is not None
         self.storage.delete(header_of(page))
-        self.pool(page.group, Tier.DISK).give(disk_slot)
+        self.pool(page, Tier.DISK).give(disk_slot)
 
     def _appraise(self, cohort: Cohort) -> float:
         assert self.reuse is not None
@@ -237,14 +252,14 @@ class Ledger:
     def _free(self, page: Page) -> None:
         if page.slot != NO_SLOT:
             assert page.tier is not None
-            self.pool(page.group, page.tier).give(page.slot)
+            self.pool(page, page.tier).give(page.slot)
         if page.disk_slot != NO_SLOT:
             self.delete_file(page, page.disk_slot)
         page.tier, page.slot, page.disk_slot = None, NO_SLOT, NO_SLOT
 
     def _pools_holding(self, page: Page) -> tuple[Pool, ...]:
         assert page.tier is not None
-        pools = self._pools_of[page.group]
+        pools = self._pools_of[page.group][page.shard]
         if page.disk_slot == NO_SLOT or page.tier is Tier.DISK:
             return (pools[page.tier],)
         return pools[page.tier], pools[Tier.DISK]

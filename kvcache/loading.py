@@ -28,11 +28,11 @@ class Loader:
         for page in pages:  # Or making room might evict the very pages that it is made for.
             page.busy = Busy.MOVING
             ledger.lift(page)
-        wanted = Counter(ledger.pool(page.group, tier) for page in pages)
+        wanted = Counter(ledger.pool(page, tier) for page in pages)
         self._offloader.make_room(wanted, ceiling, pages[-1].owner.tenant if pages else None)
         moves, complete = [], True
         for page in pages:
-            pool = ledger.pool(page.group, tier)
+            pool = ledger.pool(page, tier)
             if pool.free and page.tier is not None:
                 moves.append(Move(page, page.tier, tier, pool.take(page)))
                 continue
@@ -51,7 +51,7 @@ class Loader:
         for index, (page, _, target, slot, _) in enumerate(moves):
             assert target is not None
             if index in failed:
-                ledger.pool(page.group, target).give(slot)
+                ledger.pool(page, target).give(slot)
                 ledger.lose(page)
             else:
                 self._carrier.counters["loads"] += 1

@@ -70,7 +70,7 @@ class KvCacheManager:
         self.plan = plan
         self.embargo = False  # While set, nothing is served from disk or from the connector.
         self._reuses = config.enable_block_reuse
-        self._headroom_blocks = headroom_tokens // plan.tokens_per_block
+        self._headroom_blocks = headroom_tokens // (plan.tokens_per_block * plan.shards)
         self._ledger = ledger = Ledger(
             plan,
             EventLog(epoch, config.event_buffer_size),
@@ -141,6 +141,7 @@ class KvCacheManager:
         retention: KvCacheRetentionConfig | None = None,
         prompt_tokens: int | None = None,
         store: bool = True,
+        tenant: str = "",
         owner: Owner | None = None,
         optional_groups: Collection[int] = (),
         order: int | None = None,
@@ -150,6 +151,7 @@ class KvCacheManager:
 
         A lease that does not `store` publishes nothing. `optional_groups` are reused if they are complete.
         One that `joins` a request that is already running, as a beam does, is not held to the resume limit.
+        Its pages count towards the share of `tenant`, unless an `owner` says whose they are.
         """
         chain, groups = hit.chain, self.plan.groups
         self.check_retention(retention)
@@ -165,7 +167,7 @@ class KvCacheManager:
             BlockClaims(retention, prompt_tokens, size, chain.public.blocks),
             prompt_tokens,
             retention is not None,
-            owner or Owner(tenant_key(""), chain.root),
+            owner or Owner(tenant_key(tenant), chain.root),
             next(self._claims.orders) if order is None else order,
             sorted(
                 {
@@ -279,14 +281,16 @@ class KvCacheManager:
         for header, stamp in sorted(
             stamped, key=lambda each: (each[0].retention.priority, each[1]), reverse=True
         ):
-            pool = ledger.pool(header.group, Tier.DISK)
-            if not pool.free:
+            if header.shard >= ledger.shards or not (pool := ledger.pool(header, Tier.DISK)).free:
                 ledger.storage.delete(header)
                 continue
-            page = Page(header.group, header.owner, header.retention.priority)
+            page = Page(header.group, header.owner, header.retention.priority, header.shard)
             page.tier, page.disk_slot, page.stamp = Tier.DISK, pool.take(page), stamp
             ledger.publish(page, header.key, header.parent, None, computed=False)
             self._claims.inherit(page, header.retention)
+        for tree in ledger.trees if ledger.shards > 1 else ():
+            for page in tree.pages.values():
+                ledger.relink(page)
 
     def flush(self) -> None:
         """Start writing what is worth keeping to disk. It is all there once `busy` is false."""
@@ -322,7 +326,8 @@ class KvCacheManager:
         sizes = [
             groups[each.group].page_bytes if 0 <= each.group < len(groups) else 0 for each in bundle.headers
         ]
-        if not all(sizes) or sum(sizes) != bundle.nbytes:
+        placed = all(0 <= each.shard < self.plan.shards for each in bundle.headers)
+        if not (placed and all(sizes) and sum(sizes) == bundle.nbytes):
             raise ValueError("the bundle's pages do not have this cache's layout")
         return self._errands.add(self._errands.import_(bundle, urgent))
 

@@ -63,7 +63,7 @@ class Offloader:
         if eviction is None:
             return
         for page in eviction.pages:
-            self._ledger.pool(page.group, eviction.tier).leaving += 1
+            self._ledger.pool(page, eviction.tier).leaving += 1
         if not eviction.moves:
             self._end(eviction, set())
             return
@@ -91,7 +91,7 @@ class Offloader:
         for page in pages:
             if page.public and not page.busy and page.disk_slot == NO_SLOT:
                 page.busy = Busy.READ
-                pool = self._ledger.pool(page.group, Tier.DISK)
+                pool = self._ledger.pool(page, Tier.DISK)
                 if self._displace_file(pool, ceiling(page), page):
                     moves.append(Move(page, page.tier, Tier.DISK, pool.take(page)))
                 else:
@@ -105,7 +105,7 @@ class Offloader:
         homeless = leaving
         for tier in Tier:
             if tier > pool.tier and homeless and self._carrier.accepts(tier):
-                homeless = self._house(eviction, homeless, self._ledger.pool(victims[0].group, tier), staying)
+                homeless = self._house(eviction, homeless, self._ledger.pool(victims[0], tier), staying)
         housed = set(leaving).difference(homeless)
         for page in victims:
             if page in housed:
@@ -187,7 +187,7 @@ class Offloader:
                 self._carrier.counters["drops"] += 1
                 ledger.forget(page)
         for page in eviction.pages:
-            ledger.pool(page.group, eviction.tier).leaving -= 1
+            ledger.pool(page, eviction.tier).leaving -= 1
             page.busy = None
             ledger.settle(page)
 
@@ -195,7 +195,7 @@ class Offloader:
         if target is Tier.DISK:
             self._ledger.delete_file(page, slot)
         else:
-            self._ledger.pool(page.group, target).give(slot)
+            self._ledger.pool(page, target).give(slot)
 
     def _add_file(self, page: Page, slot: int) -> None:
         self._ledger.add_file(page, slot)
@@ -206,8 +206,8 @@ class Offloader:
         """A page on disk is of use after a crash only if its ancestors are there too."""
         found: dict[Page, None] = {}
         for page in pages:
-            if page.needs is not None:
-                for ancestor in self._ledger.trees[page.group].ancestors(page.needs):
+            if page.published and (tree := self._ledger.trees[page.group]).chained:
+                for ancestor in tree.ancestors(page.parent):
                     if ancestor in found or ancestor.disk_slot != NO_SLOT:
                         break
                     found[ancestor] = None

@@ -48,20 +48,22 @@ class Page:
         "reach",
         "refs",
         "renewing",
+        "shard",
         "slot",
         "stamp",
         "tier",
     )
 
-    def __init__(self, group: int, owner: Owner, priority: int = DEFAULT_PRIORITY) -> None:
+    def __init__(self, group: int, owner: Owner, priority: int = DEFAULT_PRIORITY, shard: int = 0) -> None:
         self.group = group
+        self.shard = shard  # Its block's number modulo the plan's shards. It never leaves that one.
         self.owner = owner
 
         self.published = False
         self.partial = False  # It ends inside its block, so the cluster and the disk never hear of it.
         self.key: Key = b""
         self.parent: Key = b""
-        self.needs: Key | None = None  # The parent, in groups where a page must leave before its parent.
+        self.needs: Key | None = None  # The nearest ancestor in its shard, where it must leave before that.
         self.label = b""  # What orders it among its siblings: its encoded tokens, where they are known.
 
         self.tier: Tier | None = None  # The fastest that holds it.

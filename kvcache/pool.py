@@ -1,4 +1,4 @@
-"""The slots of one page size in one tier, and the idle pages that lie in them."""
+"""The slots of one page size in one shard of one tier, and the idle pages that lie in them."""
 
 from collections.abc import Mapping
 
@@ -19,14 +19,13 @@ class Pool:
     def __init__(
         self,
         tier: Tier,
-        total: int,
+        slots: range,
         trees: Mapping[int, PageTree],
         appraise: Appraisal | None,
         shares: Mapping[Key, float],
     ) -> None:
         self.tier = tier
-        self.total = total
-        self.free = total
+        self.total = self.free = len(slots)
         self.idle = 0
         self.in_use = 0  # On the device: the pages that running leases need, here already or not.
         self.leaving = 0  # Slots that come free if the copies in flight succeed.
@@ -35,8 +34,9 @@ class Pool:
         def new_queue() -> Queue:
             return AdaptiveQueue(self.evictable, appraise) if appraise else EvictionQueue(self.evictable)
 
-        self.shares = Shares(total, shares, new_queue) if shares else None
+        self.shares = Shares(self.total, shares, new_queue) if shares else None
         self.queue = self.shares or new_queue()
+        self._slots = slots
         self._trees = trees
         self._dependents: dict[int, dict[Key, int]] = {group: {} for group in trees}
         self._returned: list[int] = []
@@ -45,7 +45,7 @@ class Pool:
         assert self.free > 0
         self.free -= 1
         # Used slots come first, so that memory which was never needed is never touched.
-        slot = self._returned.pop() if self._returned else self.total - self.free - 1
+        slot = self._returned.pop() if self._returned else self._slots[self.total - self.free - 1]
         if self.shares:
             self.shares.charge(slot, page.owner.tenant)
         return slot

@@ -44,7 +44,7 @@ class InsufficientQuotaError(ValueError):
 class PoolPlan:
     groups: tuple[int, ...]
     page_bytes: int
-    slots: dict[Tier, int]  # Of the tiers that exist.
+    slots: dict[Tier, int]  # Of the tiers that exist, in all shards together.
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +56,7 @@ class MemoryPlan:
     pools: tuple[PoolPlan, ...]
     notes: tuple[str, ...] = ()  # What was chosen or left out without being asked for.
     scratch_slots: int = 0  # In each device pool, after the cache's own. They are for the engine alone.
+    shards: int = 1  # Block g lies in a slot s with s % shards == g % shards, in every tier.
 
     @property
     def tiers(self) -> tuple[Tier, ...]:
@@ -68,11 +69,13 @@ def file_bytes(page_bytes: int) -> int:
 
 
 class _Pools:
-    """Groups with equal page sizes share a pool."""
+    """Groups with equal page sizes share a pool. Slots are counted in one shard, and bytes in all."""
 
-    def __init__(self, groups: Sequence[LayerGroup], config: KvCacheConfig) -> None:
+    def __init__(self, groups: Sequence[LayerGroup], config: KvCacheConfig, shards: int) -> None:
         self.size = config.tokens_per_block
+        self.shards = shards
         self.sizes = list(dict.fromkeys(group.page_bytes for group in groups))
+        self.costs = [size * shards for size in self.sizes]
         self.members = [[group for group in groups if group.page_bytes == size] for size in self.sizes]
         self.ratio = config.pool_ratio
         self._limit = Fraction(str(config.max_util_for_resume))
@@ -85,13 +88,13 @@ class _Pools:
         return [sum(map(slots, groups)) for groups in self.members]
 
     def bytes(self, slots: Sequence[int]) -> int:
-        return sum(count * size for count, size in zip(slots, self.sizes, strict=True))
+        return sum(count * cost for count, cost in zip(slots, self.costs, strict=True))
 
     def minimum(self, seq_len: int, batch_size: int, batches: Sequence[Sequence[int]] = ()) -> list[int]:
         def slots(group: LayerGroup) -> int:
-            needs = [sum(group.sequence_slots(tokens, self.size) for tokens in batch) for batch in batches]
-            together = max([batch_size * group.batch_slots(), *needs])
-            return max(group.sequence_slots(seq_len, self.size), math.ceil(together / self._limit))
+            needs = [sum(self._sequence(group, tokens) for tokens in batch) for batch in batches]
+            together = max([batch_size * blocks_for(group.batch_slots(), self.shards), *needs])
+            return max(self._sequence(group, seq_len), math.ceil(together / self._limit))
 
         return self.each(slots)
 
@@ -99,9 +102,9 @@ class _Pools:
         """The slots that one sequence takes while it runs, and leaves behind for its next turn."""
         if isinstance(group, StateGroup):
             return 1 + _SNAPSHOTS_PER_SEQUENCE
-        slots = group.sequence_slots(tokens, self.size)
+        slots = self._sequence(group, tokens)
         if isinstance(group, WindowGroup):
-            return min(blocks_for(tokens, self.size), _SNAPSHOTS_PER_SEQUENCE * (slots + 1))
+            return min(blocks_for(tokens, self.size * self.shards), _SNAPSHOTS_PER_SEQUENCE * (slots + 1))
         return slots
 
     def default_bytes(self, minimum: Sequence[int], seq_len: int) -> int:
@@ -125,23 +128,33 @@ class _Pools:
             quota -= slots[pool] * costs[pool]
         return slots
 
+    def _sequence(self, group: LayerGroup, tokens: int) -> int:
+        return group.shard_slots(tokens, self.size, self.shards)
+
 
 def _largest(least: int, most: int, fits: Callable[[int], bool]) -> int:
     return least + bisect_left(range(least + 1, most + 1), True, key=lambda value: not fits(value))
 
 
 def _device_quota(
-    pools: _Pools, config: KvCacheConfig, free_bytes: int | None, batch_size: int, scratch_bytes: int
+    pools: _Pools,
+    config: KvCacheConfig,
+    free_bytes: int | None,
+    devices: int,
+    batch_size: int,
+    scratch_bytes: int,
 ) -> int | None:
-    quotas = [config.max_gpu_total_bytes]
+    quotas = []
+    if config.max_gpu_total_bytes is not None:
+        quotas.append(devices * config.max_gpu_total_bytes)
     if free_bytes is not None:
-        quotas.append(int(free_bytes * config.free_gpu_memory_fraction))
+        quotas.append(devices * int(free_bytes * config.free_gpu_memory_fraction))
     if (tokens := config.max_tokens) is not None:
-        blocks = blocks_for(tokens, pools.size)
+        blocks = blocks_for(tokens, pools.size * pools.shards)
         states = (1 + _SNAPSHOTS_PER_SEQUENCE) * max(batch_size, blocks_for(tokens, _TYPICAL_TOKENS // 4))
         slots = pools.each(lambda g: states if isinstance(g, StateGroup) else blocks)
         quotas.append(pools.bytes(slots) + scratch_bytes)
-    return min((quota for quota in quotas if quota is not None), default=None)
+    return min(quotas, default=None)
 
 
 def plan_memory(
@@ -156,6 +169,8 @@ def plan_memory(
     free_device_bytes: int | None = None,
     spare_host_bytes: int | None = None,
     scratch_slots: int = 0,
+    shards: int = 1,
+    devices: int = 1,
 ) -> MemoryPlan:
     """Divide the quotas of `config`, or raise `InsufficientQuotaError`.
 
@@ -163,23 +178,29 @@ def plan_memory(
     A limit that is None is fitted to the quota, up to `longest_seq_len` or `largest_batch_size`.
     `free_device_bytes` is for a GPU. `spare_host_bytes` is the host tier's size if `config` gives none.
     `scratch_slots` of each device pool count against a quota in bytes, and are never handed out.
+    With `shards`, a sequence's blocks are dealt round-robin over so many equal parts of every pool.
+    If the device tier spans `devices`, `max_gpu_total_bytes`, `free_device_bytes` and the error are of each.
     """
     if all(group.optional for group in groups):
         raise ValueError("a cache needs at least one layer group that is not optional")
-    pools, notes = _Pools(groups, config), []
+    if min(shards, devices) < 1:
+        raise ValueError("shards and devices must be at least 1")
+    if shards > 1 and any(isinstance(group, StateGroup) for group in groups):
+        raise ValueError("a recurrent state has no blocks to deal over shards")
+    pools, notes = _Pools(groups, config, shards), []
     scratch_bytes = scratch_slots * sum(pools.sizes)
 
     def least(seq_len: int, batch_size: int) -> int:
         return pools.bytes(pools.minimum(seq_len, batch_size, batches)) + scratch_bytes
 
-    quota = _device_quota(pools, config, free_device_bytes, max_batch_size or 1, scratch_bytes)
+    quota = _device_quota(pools, config, free_device_bytes, devices, max_batch_size or 1, scratch_bytes)
     if quota is None:
         longest = max_seq_len or longest_seq_len
         quota = (
             pools.default_bytes(pools.minimum(longest, max_batch_size or 1, batches), longest) + scratch_bytes
         )
     if quota < (minimum := least(max_seq_len or 2, max_batch_size or 1)):
-        raise InsufficientQuotaError(Tier.DEVICE, quota, minimum)
+        raise InsufficientQuotaError(Tier.DEVICE, quota // devices, blocks_for(minimum, devices))
     seq_len = max_seq_len or _largest(2, longest_seq_len, lambda n: least(n, max_batch_size or 1) <= quota)
     # A batch whose bare minimum took more than half would leave its sequences no room to grow.
     batch_size = max_batch_size or _largest(
@@ -195,16 +216,16 @@ def plan_memory(
         notes.append(f"max_batch_size is {batch_size}, to fit the device tier")
 
     fewest = pools.minimum(seq_len, batch_size, batches)
-    slots = {Tier.DEVICE: pools.split(quota - scratch_bytes, pools.sizes, fewest, seq_len)}
+    slots = {Tier.DEVICE: pools.split(quota - scratch_bytes, pools.costs, fewest, seq_len)}
     host_bytes = config.host_cache_size
     if host_bytes is None and spare_host_bytes is not None:
-        if spare_host_bytes >= sum(pools.sizes):
+        if spare_host_bytes >= sum(pools.costs):
             host_bytes = spare_host_bytes
         else:
             notes.append(f"there is no host tier: only {spare_host_bytes} bytes of memory are spare")
     for tier, size, costs in (
-        (Tier.HOST, host_bytes, pools.sizes),
-        (Tier.DISK, config.disk_cache_size, list(map(file_bytes, pools.sizes))),
+        (Tier.HOST, host_bytes, pools.costs),
+        (Tier.DISK, config.disk_cache_size, [shards * file_bytes(size) for size in pools.sizes]),
     ):
         if size:
             if size < sum(costs):
@@ -214,8 +235,10 @@ def plan_memory(
         PoolPlan(
             tuple(index for index, group in enumerate(groups) if group.page_bytes == size),
             size,
-            {tier: counts[pool] for tier, counts in slots.items()},
+            {tier: shards * counts[pool] for tier, counts in slots.items()},
         )
         for pool, size in enumerate(pools.sizes)
     )
-    return MemoryPlan(tuple(groups), pools.size, seq_len, batch_size, plans, tuple(notes), scratch_slots)
+    return MemoryPlan(
+        tuple(groups), pools.size, seq_len, batch_size, plans, tuple(notes), scratch_slots, shards
+    )

@@ -61,6 +61,15 @@ class BlockTable:
         """How many new pages it takes to compute up to `tokens` now and `later_tokens` in the end."""
         return max(0, blocks_for(max(tokens, later_tokens), self.size) - len(self.pages))
 
+    def wanted(self, count: int, resumes: bool) -> list[int]:
+        """For each shard, the device slots that it takes to grow by `count` pages, and to resume."""
+        shards, first = self.terms.ledger.shards, len(self.pages)
+        slots = [len(range((shard - first) % shards, count, shards)) for shard in range(shards)]
+        for page in (*self.live(), self.source) if resumes else ():
+            if page is not None and not page.locks:
+                slots[page.shard] += 1
+        return slots
+
     def grow(self, count: int) -> None:
         self.pages += [self._new_page(len(self.pages) + offset) for offset in range(count)]
 
@@ -132,7 +141,8 @@ class BlockTable:
 
     def _new_page(self, block: int) -> Page:
         priority = self.terms.wishes[block].priority
-        page = Page(self.index, self._owner(block), DEFAULT_PRIORITY if priority is None else priority)
+        priority = DEFAULT_PRIORITY if priority is None else priority
+        page = Page(self.index, self._owner(block), priority, block % self.terms.ledger.shards)
         page.refs = 1
         self.terms.ledger.lock([page])
         return page
@@ -268,7 +278,7 @@ class StateTable(BlockTable):
 
     def grow(self, count: int) -> None:
         super().grow(count)
-        device = self.terms.ledger.device[self.index]
+        (device,) = self.terms.ledger.device[self.index]
         if self._snapshot_due and len(self.pages) == 1 and device.in_use < device.total:
             self.pages.append(self._new_page(self._computed // self.size - 1))
 

@@ -17,6 +17,7 @@ class PageHeader(NamedTuple):
     owner: Owner
     retention: Retention
     public: bool = True  # False for a suspended request's own page, which means nothing after a restart.
+    shard: int = 0
 
 
 class PageCopy(NamedTuple):

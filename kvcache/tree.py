@@ -30,17 +30,18 @@ def _common_tokens(first: bytes, second: bytes) -> int:
 
 
 class PageTree:
-    def __init__(self, reach_blocks: int | None, on_reweigh: Callable[[Page], None]) -> None:
+    def __init__(self, reach_blocks: int | None, on_reweigh: Callable[[Page], None], shards: int = 1) -> None:
         self.pages: dict[Key, Page] = {}
         self.chained = reach_blocks is None
         # Sorted by label. Nearly every page is an only child, and goes without a list to save memory.
         self._children: dict[Key, Page | list[Page]] = {}
         self._reach, self._decay = (1, 0) if reach_blocks is None else (reach_blocks, 1)
         self._on_reweigh = on_reweigh
+        self._shards = shards
 
     def add(self, page: Page) -> None:
         self.pages[page.key] = page
-        page.needs = page.parent if self.chained else None
+        page.needs = self.needed_by(page)
         self._link(page)
         page.effective, page.reach = self._weigh(page)
         self._hand_up(page.parent, _NOTHING, self._offer(page))
@@ -50,6 +51,17 @@ class PageTree:
         page.needs = None
         self._unlink(page)
         self._hand_up(page.parent, self._offer(page), _NOTHING)
+
+    def needed_by(self, page: Page) -> Key | None:
+        """The key of the nearest ancestor in the page's own shard, if the way there is known."""
+        if not self.chained:
+            return None
+        key = page.parent
+        for _ in range(self._shards - 1):
+            if (between := self.pages.get(key)) is None:
+                return None
+            key = between.parent
+        return key
 
     def relabel(self, page: Page, label: bytes) -> None:
         self._unlink(page)

@@ -24,12 +24,18 @@ def beams_fit(request: BeamRequest, plan: MemoryPlan) -> bool:
     size, tokens = plan.tokens_per_block, len(request.prompt) + request.max_tokens
 
     def slots(group: LayerGroup) -> int:
+        """At most, in any one shard."""
         shared = len(request.prompt) // size if group.reach_blocks(size) is None else 0
-        own = blocks_for(tokens, size) - shared if shared else group.sequence_slots(tokens, size)
-        return shared + request.width * own + request.width - 1  # A fork also locks the page that it copies.
+        if shared:
+            own = blocks_for(blocks_for(tokens, size) - shared, plan.shards)
+        else:
+            own = group.shard_slots(tokens, size, plan.shards)
+        # A fork also locks the page that it copies.
+        return blocks_for(shared, plan.shards) + request.width * own + request.width - 1
 
     return all(
-        sum(slots(plan.groups[g]) for g in pool.groups) <= pool.slots[Tier.DEVICE] for pool in plan.pools
+        plan.shards * sum(slots(plan.groups[group]) for group in pool.groups) <= pool.slots[Tier.DEVICE]
+        for pool in plan.pools
     )
 
 

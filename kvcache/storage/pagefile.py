@@ -15,7 +15,7 @@ RETENTION_OFFSET = 512  # A sector of its own, so that rewriting it cannot tear 
 
 _MAGIC = b"SALTPAGE"
 _PUBLIC = 1
-_IDENTITY = struct.Struct("<8sHHI16s16s16s16s16sdQ16s")
+_IDENTITY = struct.Struct("<8sHHHH16s16s16s16s16sdQ16s")
 _RETENTION = struct.Struct("<B?6xdd")
 _SEAL_BYTES = 8
 HEAD_BYTES = RETENTION_OFFSET + _RETENTION.size + _SEAL_BYTES  # All that a scan has to read.
@@ -66,6 +66,7 @@ def encode_head(header: PageHeader, model: Key, payload: memoryview, unix_time: 
         FORMAT_VERSION,
         header.group,
         _PUBLIC if header.public else 0,
+        header.shard,
         model,
         header.key,
         header.parent,
@@ -82,13 +83,12 @@ def decode_head(data: bytes, model: Key | None, unix_time: float) -> Head:
     record = _unseal(data, 0, _IDENTITY.size)
     if record is None:
         raise DamagedPageError("the header's checksum is wrong")
-    magic, version, group, flags, its_model, key, parent, tenant, namespace, *rest = _IDENTITY.unpack(record)
+    magic, version, group, flags, shard, its_model, *rest = _IDENTITY.unpack(record)
+    key, parent, tenant, namespace, *rest = rest
     if (magic, version, its_model) != (_MAGIC, FORMAT_VERSION, model or its_model):
         raise DamagedPageError("the page is of another format or model")
-    retention = _decode_retention(data, unix_time)
-    return Head(
-        PageHeader(group, key, parent, Owner(tenant, namespace), retention, bool(flags & _PUBLIC)), *rest
-    )
+    owner, retention = Owner(tenant, namespace), _decode_retention(data, unix_time)
+    return Head(PageHeader(group, key, parent, owner, retention, bool(flags & _PUBLIC), shard), *rest)
 
 
 def check_payload(head: Head, group: int, key: Key, payload: memoryview) -> None:

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from kvcache import Tier
-from kvcache.page import NO_SLOT, Busy
+from kvcache.page import Busy
 
 
 def audit(cache, leases, storage):
@@ -31,7 +31,7 @@ def audit(cache, leases, storage):
         )
     for tier, pools in ledger.pools.items():
         for pool in pools:
-            own = [page for page in pages if ledger.pool(page.group, tier) is pool]
+            own = [page for page in pages if ledger.pool(page, tier) is pool]
             _audit_pool(pool, own, settled=not cache.busy)
             if tier is Tier.DEVICE:
                 assert pool.in_use == sum(page.locks > 0 for page in own) <= pool.total
@@ -44,7 +44,7 @@ def audit(cache, leases, storage):
 def _audit_pool(pool, pages, settled):
     held = [page for page in pages if pool.holds(page)]
     slots = [page.disk_slot if pool.tier is Tier.DISK else page.slot for page in held]
-    assert NO_SLOT not in slots
+    assert all(slot in pool._slots for slot in slots), "a slot lies in another pool"
     assert len({*slots, *pool._returned}) == len(slots) + len(pool._returned), "a slot has two owners"
     assert len(slots) + pool.free <= pool.total
     if not settled:  # Copies also hold their targets, and pages that nothing else refers to any more.

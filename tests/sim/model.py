@@ -56,6 +56,7 @@ class PagedModel:
 
     def __init__(self, plan, storage):
         self.groups, self.size, self.storage = plan.groups, plan.tokens_per_block, storage
+        self.shards = plan.shards
 
     def run(self, batch, before=()):
         """`before` are the results of the step before, as the device would still hold them."""
@@ -63,6 +64,7 @@ class PagedModel:
             if span.token_from is not None:
                 span.tokens = [before[span.token_from].token]
         for group, source, target in batch.step.copies:
+            assert source % self.shards == target % self.shards
             self.storage.page(group, target)[:] = self.storage.page(group, source)
         spans = zip(batch.pieces, batch.step.spans, strict=True)
         return [self._read(span, self._compute(span, piece.job.policy)) for piece, span in spans]
@@ -90,7 +92,10 @@ class PagedModel:
         return states
 
     def _page(self, span, group, offset):
-        return self.storage.page(group, span.page_tables[group][offset // self.size])
+        block = offset // self.size
+        slot = span.page_tables[group][block]
+        assert slot % self.shards == block % self.shards, "a block lies in another shard"
+        return self.storage.page(group, slot)
 
     def _read(self, span, states):
         result = SpanResult()

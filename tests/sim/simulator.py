@@ -1,6 +1,6 @@
 """The real scheduler and cache against a fake model, on simulated time. A seed decides everything.
 
-python -m tests.sim.simulator FIRST_SEED COUNT
+python -m tests.sim.simulator FIRST_SEED COUNT [SHARDS]
 """
 
 import random
@@ -23,9 +23,9 @@ MOST_CALM_TURNS = 20_000  # A host tier of one slot passes pages down one at a t
 
 
 class Simulation:
-    def __init__(self, seed):
+    def __init__(self, seed, shards=1):
         self.rng = rng = random.Random(seed)
-        self.config, self.plan = random_cache(rng)
+        self.config, self.plan = random_cache(rng, shards)
         self.budget = rng.choice([1, 3, 8, 64])
         self.workload = Workload(rng, self.plan)
         self.storage = FakeStorage(self.plan, rng)
@@ -196,18 +196,18 @@ class Simulation:
                 self.workload.history.append(request.prompt + whole.tokens)
 
 
-def simulate(seeds):
+def simulate(seeds, shards=1):
     seen = Counter()
     for seed in seeds:
         try:
-            seen += Simulation(seed).run()
+            seen += Simulation(seed, shards).run()
         except Exception as error:
-            error.add_note(f"Run it again: python -m tests.sim.simulator {seed} 1")
+            error.add_note(f"Run it again: python -m tests.sim.simulator {seed} 1 {shards}")
             raise
     return seen
 
 
 if __name__ == "__main__":
-    first, count = map(int, sys.argv[1:])
-    for name, times in sorted(simulate(range(first, first + count)).items()):
+    first, count, *shards = map(int, sys.argv[1:])
+    for name, times in sorted(simulate(range(first, first + count), *shards).items()):
         print(f"{times:10} {name}")

@@ -39,6 +39,8 @@ class FakeStorage:
 
     def start(self, transfer):
         for copy in transfer.copies:
+            for tier, slot in (copy.source, copy.source_slot), (copy.target, copy.target_slot):
+                assert tier is None or slot % self._plan.shards == copy.header.shard
             if copy.target in (Tier.DEVICE, Tier.HOST):
                 self.page(copy.header.group, copy.target_slot, copy.target)[:] = self._garbage()
         hangs = self.rng.random() < self.hang_rate

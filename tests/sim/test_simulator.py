@@ -31,6 +31,11 @@ def test_every_answer_is_the_oracles_and_the_rare_paths_run():
     assert [path for path in RARE_PATHS if not seen[path]] == []
 
 
+def test_all_of_that_holds_with_blocks_dealt_over_shards():
+    seen = simulate(range(60), shards=2) + simulate(range(60, 120), shards=3)
+    assert [path for path in RARE_PATHS if not seen[path]] == []
+
+
 def test_seeds_that_once_failed():
     assert simulate([7840, 8342, 8857, 10816, 18701, 19843])["purged pages"]
 

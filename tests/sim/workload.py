@@ -18,7 +18,7 @@ from kvcache.quota import file_bytes
 from tests.sim.model import VOCAB, Oracle, choose, logprob, reading
 
 
-def random_cache(rng):
+def random_cache(rng, shards=1):
     size = rng.choice([1, 2, 3, 4, 4, 8])
     full = LayerGroup("full", 8)
     window = WindowGroup("window", rng.choice([8, 16]), rng.randint(1, 14), rng.choice([0, 0, 1, 5]))
@@ -34,13 +34,15 @@ def random_cache(rng):
             [state, window, full],
         ]
     )
-    page_bytes = sum({group.page_bytes for group in groups})
+    if shards > 1:
+        groups = [group for group in groups if group is not state] or [window, full]
+    page_bytes = shards * sum({group.page_bytes for group in groups})
     disk_bytes = len({group.page_bytes for group in groups}) * file_bytes(8) * rng.choice([0, 0, 1, 5, 40])
     config = KvCacheConfig(
         tokens_per_block=size,
         max_gpu_total_bytes=0,
         host_cache_size=page_bytes * rng.choice([0, 0, 1, 4, 30]),
-        disk_cache_size=disk_bytes,
+        disk_cache_size=shards * disk_bytes,
         disk_cache_path=Path("unused"),
         cold_tier_offload_min_priority=rng.choice([0, 30, 30, 50]),
         max_util_for_resume=rng.choice([0.5, 0.95, 1.0]),
@@ -48,7 +50,7 @@ def random_cache(rng):
         eviction=rng.choice(["lru", "adaptive"]),
         copy_timeout_s=0.2,
     )
-    limits = {"max_seq_len": rng.randint(6, 36), "max_batch_size": rng.randint(1, 6)}
+    limits = {"max_seq_len": rng.randint(6, 36), "max_batch_size": rng.randint(1, 6), "shards": shards}
     try:
         plan_memory(groups, config, **limits)
     except InsufficientQuotaError as error:

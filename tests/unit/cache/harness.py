@@ -42,10 +42,10 @@ def run_of(blocks, first=0, size=4):
 class Harness:
     """Each group has a pool of its own."""
 
-    def __init__(self, device=8, host=0, disk=0, groups=(FULL,), size=4, options=None, **settings):
+    def __init__(self, device=8, host=0, disk=0, groups=(FULL,), size=4, options=None, shards=1, **settings):
         slots = {tier: n for tier, n in zip(Tier, (device, host, disk), strict=True) if n}
         pools = tuple(PoolPlan((index,), group.page_bytes, slots) for index, group in enumerate(groups))
-        self.plan = MemoryPlan(tuple(groups), size, device * size, device, pools)
+        self.plan = MemoryPlan(tuple(groups), size, device * size, device, pools, shards=shards)
         self.config = KvCacheConfig(**{"eviction": "lru", "tokens_per_block": size} | settings)
         self.storage = FakeStorage(self.plan)
         self.cache = KvCacheManager(self.plan, self.config, self.storage, **options or {})
@@ -91,7 +91,7 @@ class Harness:
 
     def press(self, slots=1, tenant=""):
         """Ask for this many device slots more than are free, and give them back."""
-        blocks = self.cache._ledger.device[0].free + slots
+        blocks = self.cache._ledger.device[0][0].free + slots
         tokens = run_of(blocks, next(self._strangers), self.plan.tokens_per_block)
         self.open(tokens, tenant=tenant).release()
 
