@@ -18,7 +18,7 @@ test: install tools
 	$(BIN)/pytest $(ARGS)
 
 # Only these files, since others import Ray. Real weights would need the hub.
-GPU_TESTS := $(patsubst %,tests/model/test_%.py,architectures cuda_backend device_sampling graphs logits overlap packing)
+GPU_TESTS := $(patsubst %,tests/model/test_%.py,architectures cuda_backend device_sampling graphs logits overlap packing rank_processes)
 
 test-gpu: export FLASHINFER_NO_DOWNLOAD = 1
 test-gpu: export HF_HUB_OFFLINE = 1

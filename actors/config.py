@@ -1,8 +1,8 @@
 """The settings of one engine."""
 
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, field_validator
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from kvcache.config import KvCacheConfig, Settings
 
@@ -19,13 +19,21 @@ class EngineConfig(Settings):
     max_queued_requests: PositiveInt = 1024
     overlap_steps: bool | None = None  # Plan a step while the last one computes. None is on a GPU only.
     step_timeout_s: PositiveFloat = 300.0  # A step that takes longer makes the engine unhealthy.
-    tensor_parallel_size: int = 1
-    context_parallel_size: int = 1
+    tensor_parallel_size: PositiveInt = 1
+    context_parallel_size: PositiveInt = 1
+    rank_timeout_s: float = Field(20.0, ge=1, allow_inf_nan=False)  # A rank that is silent so long has hung.
     kv_cache: KvCacheConfig = Field(default_factory=KvCacheConfig)
 
-    @field_validator("tensor_parallel_size", "context_parallel_size")
-    @classmethod
-    def _one_gpu(cls, size: int) -> int:
-        if size != 1:
-            raise ValueError("must be 1: a replica runs on one GPU")
-        return size
+    @property
+    def ranks(self) -> int:
+        """How many processes make one replica. On GPUs each has its own."""
+        return self.tensor_parallel_size * self.context_parallel_size
+
+    @model_validator(mode="after")
+    def _connector_has_whole_pages(self) -> Self:
+        if self.kv_cache.connector and self.ranks > 1:
+            raise ValueError(
+                "kv_cache.connector needs whole pages on one device; "
+                "remove it, or set tensor_parallel_size and context_parallel_size to 1"
+            )
+        return self

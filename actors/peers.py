@@ -28,7 +28,6 @@ class PeerFetch:
     """`peer` holds the prompt's blocks `keys`, from its first. Those that are missing here should move."""
 
     peer: str
-    root: Key
     keys: list[Key]
 
 
@@ -70,10 +69,7 @@ class Peers:
 
     async def _pull(self, wanted: PeerFetch, first: int) -> int:
         start = time.monotonic()
-        parent = wanted.keys[first - 1] if first else wanted.root
-        bundle = await self._replicas.call(
-            wanted.peer, "export_pages", parent, wanted.keys[first:], bulk=True
-        )
+        bundle = await self._replicas.call(wanted.peer, "export_pages", wanted.keys[first:], bulk=True)
         if not len(bundle):
             return 0
         blocks = await self._engine.import_pages(bundle, urgent=True)
@@ -98,14 +94,14 @@ class Peers:
         for parent, keys in await self._engine.chains_above(DEFAULT_PRIORITY):
             candidates = [heirs[parent]] if parent in heirs else [next(turns), *peers]
             for heir in dict.fromkeys(candidates):
-                if await self._push(heir, parent, keys):
+                if await self._push(heir, keys):
                     heirs.update(dict.fromkeys(keys, heir))
                     break
 
-    async def _push(self, heir: str, parent: Key, keys: list[Key]) -> bool:
+    async def _push(self, heir: str, keys: list[Key]) -> bool:
         """False if the heir has gone as well, or has no room for any of them."""
         sent = 0
-        while sent < len(keys) and len(bundle := await self._engine.export_pages(parent, keys[sent:])):
+        while sent < len(keys) and len(bundle := await self._engine.export_pages(keys[sent:])):
             try:
                 taken = await self._replicas.call(heir, "inherit_pages", bundle, bulk=True)
             except ConnectionError:
@@ -113,5 +109,4 @@ class Peers:
             sent += taken
             if taken < len(bundle):
                 break
-            parent = keys[sent - 1]
         return sent > 0

@@ -4,7 +4,6 @@ import asyncio
 import gc
 import logging
 import math
-import os
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
@@ -19,6 +18,7 @@ from actors.config import EngineConfig
 from actors.index import IndexAddress, open_index
 from actors.meter import Meter, Reading, Ticket, Totals
 from actors.peers import PeerFetch, Peers
+from actors.ranks.placement import ActorRank
 from actors.requests import (
     InvalidRequestError,
     ModelInfo,
@@ -68,9 +68,14 @@ class Replica:
         log_request_ids()
         context = serve.get_replica_context()
         self._id: str = context.replica_id.unique_id
-        neighbours = _replicas_on_host(context.world_size)
+        neighbours = _replicas_on_host(context.world_size, config.ranks)
         self._engine = EngineCore(
-            config, replica_id=self._id, replicas_on_host=neighbours, clustered=True, shares=shares
+            config,
+            replica_id=self._id,
+            replicas_on_host=neighbours,
+            clustered=True,
+            shares=shares,
+            launcher=ActorRank,
         )
         gc.freeze()  # Or every full collection would walk all of torch and transformers, in some step.
         siblings = PinnedHandle(serve.get_deployment_handle(context.deployment, context.app_name))
@@ -133,7 +138,8 @@ class Replica:
 
     async def describe(self) -> dict[str, Any]:
         node = ray.get_runtime_context().get_node_id()
-        return {"id": self._id, "node": node, "pid": os.getpid(), **asdict(self.status())}
+        pids = self._engine.rank_pids
+        return {"id": self._id, "node": node, "pid": pids[0], "rank_pids": pids, **asdict(self.status())}
 
     async def reading(self) -> Reading:
         """A census waits for the end of a step. If that is long, the last one has to do."""
@@ -167,8 +173,8 @@ class Replica:
 
     # For peers.
 
-    async def export_pages(self, parent: Key, keys: list[Key]) -> PageBundle:
-        return await self._engine.export_pages(parent, keys)
+    async def export_pages(self, keys: list[Key]) -> PageBundle:
+        return await self._engine.export_pages(keys)
 
     async def inherit_pages(self, bundle: PageBundle) -> int:
         return await self._engine.import_pages(bundle, urgent=False)
@@ -192,13 +198,13 @@ class Replica:
         await self._engine.share_retention(verdicts)
 
 
-def _replicas_on_host(replicas: int) -> int:
+def _replicas_on_host(replicas: int, ranks: int) -> int:
     """How many will share this host's memory and processors, given that Serve spreads them evenly."""
     nodes = [node for node in ray.nodes() if node["Alive"]]
     context = ray.get_runtime_context()
     resource = "GPU" if context.get_assigned_resources().get("GPU") else "CPU"
     own_host = next(node["NodeManagerHostname"] for node in nodes if node["NodeID"] == context.get_node_id())
-    room = [(node["NodeManagerHostname"], node["Resources"].get(resource, 0)) for node in nodes]
+    room = [(node["NodeManagerHostname"], node["Resources"].get(resource, 0) // ranks) for node in nodes]
     here = sum(amount for host, amount in room if host == own_host)
     if resource == "GPU":  # Scaling may fill every GPU later, and the first replica keeps what it takes.
         return max(1, int(here) if len({host for host, _ in room}) > 1 else min(replicas, int(here)))

@@ -47,6 +47,10 @@ def bind_replicas(
     """The engines, and their index: a deployment, or the URL of a Redis."""
     pinned = {"request_router_class": PinningRouter}
     index = config.redis_url or _deployment(EmbeddedStore, INDEX, request_router_config=pinned).bind()
+    if config.ranks > 1:
+        bundle = {"CPU": 1, "GPU": 1} if on_gpu else {"CPU": 1}
+        options["placement_group_bundles"] = [dict(bundle) for _ in range(config.ranks)]
+        options["placement_group_strategy"] = "STRICT_PACK"  # On one node.
     replica = _deployment(
         Replica,
         REPLICA,

@@ -27,6 +27,8 @@ app = typer.Typer(
 _Model = Annotated[str | None, typer.Argument(help="A hub name or a folder.", show_default=False)]
 _Config = Annotated[Path | None, typer.Option(metavar="FILE", help="A YAML file of settings. Flags beat it.")]
 _Replicas = Annotated[int | None, typer.Option(metavar="N", help="How many engines to run.")]
+_TensorRanks = Annotated[int | None, typer.Option(metavar="N", help="Split each replica's heads N ways.")]
+_ContextRanks = Annotated[int | None, typer.Option(metavar="N", help="Deal each sequence's blocks N ways.")]
 _Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
 
 
@@ -64,28 +66,38 @@ def serve(
     redis_url: Annotated[
         str | None, typer.Option(metavar="URL", help="Keep the index in this Redis.")
     ] = None,
+    tensor_parallel_size: _TensorRanks = None,
+    context_parallel_size: _ContextRanks = None,
 ) -> None:
     """Serve a model from a private cluster on this machine, until Ctrl-C."""
     from actors.models.checkpoint import ModelError
     from cluster.local.launch import launch
     from cluster.local.processes import StartError
 
-    settings = _settings(config, model=model, replicas=replicas, redis_url=redis_url)
+    sizes = {"tensor_parallel_size": tensor_parallel_size, "context_parallel_size": context_parallel_size}
+    settings = _settings(config, model=model, replicas=replicas, redis_url=redis_url, **sizes)
     with _refusing(ModelError, StartError):
         launch(settings, host, port, _say)
 
 
 @app.command()
-def plan(model: _Model = None, config: _Config = None, replicas: _Replicas = None) -> None:
+def plan(
+    model: _Model = None,
+    config: _Config = None,
+    replicas: _Replicas = None,
+    tensor_parallel_size: _TensorRanks = None,
+    context_parallel_size: _ContextRanks = None,
+) -> None:
     """Print the layer groups, pools and tier sizes of a replica, without loading weights."""
-    settings = _settings(config, model=model, replicas=replicas)
+    sizes = {"tensor_parallel_size": tensor_parallel_size, "context_parallel_size": context_parallel_size}
+    settings = _settings(config, model=model, replicas=replicas, **sizes)
 
     from actors.engine.planning import plan_memory_for
     from cluster.plan import describe_plan
 
     with _refusing(ValueError):
         memory = plan_memory_for(settings.engine(), replicas_on_host=settings.replicas)
-    Console(markup=False, highlight=False).print(describe_plan(settings.model, memory))
+    Console(markup=False, highlight=False).print(describe_plan(settings, memory))
 
 
 @app.command()

@@ -4,6 +4,9 @@ from pydantic import ByteSize
 from rich.console import Group
 from rich.table import Table
 
+from actors.config import EngineConfig
+from actors.engine.planning import layout_for
+from actors.models.layout import ModelLayout
 from kvcache.groups import LayerGroup, StateGroup, WindowGroup
 from kvcache.quota import MemoryPlan
 
@@ -18,16 +21,30 @@ def _keeps(group: LayerGroup) -> str:
     return f"the last {group.window_tokens:,} tokens" if isinstance(group, WindowGroup) else "every token"
 
 
-def describe_plan(model: str, plan: MemoryPlan) -> Group:
+def _ranks(layout: ModelLayout) -> str:
+    sharding, kind = layout.sharding, "GPUs" if layout.on_gpu else "processes"
+    return (
+        f"{sharding.ranks} {kind} on one host: tensor_parallel_size {sharding.tensor}, "
+        f"context_parallel_size {sharding.context}\n"
+        f"Each rank has about {_size(layout.weight_bytes)} of weights"
+    )
+
+
+def describe_plan(config: EngineConfig, plan: MemoryPlan) -> Group:
+    spans = config.ranks > 1
     groups = Table("Layer group", "A sequence keeps", "Page", "Pool")
-    tiers = Table("Pool", "Tier", "Slots", "Size")
+    tiers = Table("Pool", "Tier", "Slots", "Size", *["For each rank"] * spans)
     for number, pool in enumerate(plan.pools):
         for group in (plan.groups[index] for index in pool.groups):
             groups.add_row(group.name, _keeps(group), _size(pool.page_bytes), str(number))
         for tier, slots in sorted(pool.slots.items()):
-            tiers.add_row(str(number), tier.label, f"{slots:,}", _size(slots * pool.page_bytes))
+            size = slots * pool.page_bytes
+            tiers.add_row(
+                str(number), tier.label, f"{slots:,}", _size(size), *[_size(size // config.ranks)] * spans
+            )
     limits = (
         f"tokens_per_block {plan.tokens_per_block}, max_seq_len {plan.max_seq_len}, "
         f"max_batch_size {plan.max_batch_size}"
     )
-    return Group(f"Each replica of {model}", limits, groups, tiers, *plan.notes)
+    ranks = [_ranks(layout_for(config))] if spans else []
+    return Group(f"Each replica of {config.model}", *ranks, limits, groups, tiers, *plan.notes)

@@ -10,6 +10,9 @@ applications:
     # Any setting of docs/configuration.md. A change here restarts every replica.
     args:
       model: HuggingFaceTB/SmolLM2-135M-Instruct
+      # A replica asks Ray for the product of these two in GPUs, all on one node.
+      tensor_parallel_size: 1
+      context_parallel_size: 1
     # Serve's faster transport. Here it also holds for a deployment whose ray_actor_options are replaced.
     runtime_env:
       env_vars:
@@ -24,7 +27,7 @@ applications:
         # To follow the load instead:
         # num_replicas: auto
         # autoscaling_config: {min_replicas: 1, max_replicas: 4, target_ongoing_requests: 32}
-        # To start a replica's successor first in an update, which takes a spare GPU:
+        # To start a replica's successor first in an update, which takes spare GPUs:
         # max_surge_percent: 25
       - name: Ingress
         num_replicas: 1

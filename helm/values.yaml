@@ -41,11 +41,11 @@ head:
   annotations: {}
 
 worker:
-  gpu: true  # One for each pod.
+  gpu: true  # Each pod gets config.tensor_parallel_size times config.context_parallel_size of them.
   resources:  # Memory must also hold sharedMemory and config.kv_cache.host_cache_size.
     requests: {cpu: "4", memory: 32Gi}
     limits: {memory: 32Gi}
-  sharedMemory: 4Gi  # Ray's object store, through which pages travel between replicas.
+  sharedMemory: 4Gi  # Ray's object store, through which pages travel between replicas, and NCCL's buffers.
   runtimeClassName: ""
   nodeSelector: {}
   tolerations: []  # That for nvidia.com/gpu comes with `gpu`.

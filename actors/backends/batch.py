@@ -4,7 +4,9 @@ import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import partial
 from itertools import accumulate, chain
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,6 +31,26 @@ class Kind(IntEnum):
         return cls.DECODE if len(span.tokens) == 1 else cls.PREFILL
 
 
+class Deal(NamedTuple):
+    """Of each sequence this rank holds every block g with g % shards == shard. Slots are dealt likewise."""
+
+    shard: int = 0
+    shards: int = 1
+
+    def held(self, ends: Ints, tokens_per_block: int) -> Ints:
+        """How many of the tokens before each of `ends` lie here."""
+        if self.shards == 1:
+            return ends
+        rounds, rest = np.divmod(ends, self.shards * tokens_per_block)
+        held: Ints = rounds * tokens_per_block + (rest - self.shard * tokens_per_block).clip(
+            0, tokens_per_block
+        )
+        return held
+
+
+UNDEALT = Deal()
+
+
 @dataclass(frozen=True, slots=True)
 class Table:
     """One attention group's part in a step."""
@@ -36,13 +58,17 @@ class Table:
     slots: Ints  # For one span after another, those of the blocks that it sees.
     starts: Ints  # [spans + 1]
     origins: Ints  # [spans]: where in `slots` the span's block 0 would stand, had no window passed it.
-    blocks: Ints  # [rows]: where the row's own block stands.
+    blocks: Ints  # [rows]: where the row's own block stands, or -1 if another rank has it.
     own_starts: Ints  # [rows]
 
 
 @dataclass(frozen=True, slots=True)
 class Batch:
-    """A row is one new token. It sees the offsets [0, shared_end) and [own_start, offset] of its sequence."""
+    """A row is one new token. It sees the offsets [0, shared_end) and [own_start, offset] of its sequence.
+
+    Where blocks are dealt, offsets count only the tokens that lie on this rank, so the same rule holds. A
+    token that lies elsewhere has the offset of the last one before it, or -1, and may see nothing here.
+    """
 
     spans: Sequence[Span]  # In the order of their kinds.
     row_starts: Ints  # [spans + 1]
@@ -53,13 +79,16 @@ class Batch:
     offsets: Ints
     positions: Ints  # For RoPE.
     shared_ends: Ints
+    stored: Ints | None  # The rows whose blocks lie on this rank, if blocks are dealt.
 
     @property
     def only_decodes(self) -> bool:
         return Kind.of(self.spans[-1]) is Kind.DECODE
 
     @classmethod
-    def of(cls, spans: Sequence[Span], groups: Groups, tokens_per_block: int) -> "Batch":
+    def of(
+        cls, spans: Sequence[Span], groups: Groups, tokens_per_block: int, deal: Deal = UNDEALT
+    ) -> "Batch":
         """Lay out spans that are sorted by `Kind.of`."""
         _check(spans, groups)
         lengths = [len(span.tokens) for span in spans]
@@ -67,15 +96,20 @@ class Batch:
         starts = np.array([span.start for span in spans], np.int32)
         offsets = np.arange(row_starts[-1], dtype=np.int32) + np.repeat(starts - row_starts[:-1], lengths)
         shared_ends, own_starts = _visible_ranges(spans, row_starts, offsets)
+        held = partial(deal.held, tokens_per_block=tokens_per_block)
+        here = held(offsets + 1) - 1
+        elsewhere = None if deal.shards == 1 else offsets // tokens_per_block % deal.shards != deal.shard
 
         def table(group: int, window: int | None) -> Table:
-            firsts = np.maximum(0, starts + 1 - window) // tokens_per_block if window else 0 * starts
-            ends = offsets[row_starts[1:] - 1] // tokens_per_block + 1
-            slots, bounds = _slots(spans, group, firsts.tolist(), ends.tolist())
+            firsts = held(np.maximum(0, starts + 1 - window)) // tokens_per_block if window else 0 * starts
+            ends = here[row_starts[1:] - 1] // tokens_per_block + 1
+            slots, bounds = _slots(spans, group, firsts.tolist(), ends.tolist(), deal)
             origins = bounds[:-1] - firsts
-            blocks = np.repeat(origins, lengths) + offsets // tokens_per_block
+            blocks = np.repeat(origins, lengths) + here // tokens_per_block
+            if elsewhere is not None:
+                blocks[elsewhere] = -1
             seen_from = np.maximum(own_starts, offsets + 1 - window) if window else own_starts
-            return Table(slots, bounds, origins, blocks, seen_from)
+            return Table(slots, bounds, origins, blocks, held(seen_from))
 
         return cls(
             spans=spans,
@@ -83,9 +117,10 @@ class Batch:
             tables=[table(index, group.window_tokens) for index, group in enumerate(groups.attention)],
             state_slots=np.array([span.page_tables[-1][0] for span in spans if groups.mamba], np.int32),
             tokens=np.fromiter(chain.from_iterable(span.tokens for span in spans), np.int32),
-            offsets=offsets,
+            offsets=here,
             positions=shared_ends + offsets - own_starts,
-            shared_ends=shared_ends,
+            shared_ends=held(shared_ends),
+            stored=None if elsewhere is None else np.flatnonzero(~elsewhere).astype(np.int32),
         )
 
 
@@ -100,12 +135,22 @@ def _check(spans: Sequence[Span], groups: Groups) -> None:
             raise ValueError("items cannot be packed beyond a window, or for a model with recurrent layers")
 
 
-def _slots(spans: Sequence[Span], group: int, firsts: list[int], ends: list[int]) -> tuple[Ints, Ints]:
-    cuts = [span.page_tables[group][first:end] for span, first, end in zip(spans, firsts, ends, strict=True)]
+def _slots(
+    spans: Sequence[Span], group: int, firsts: list[int], ends: list[int], deal: Deal
+) -> tuple[Ints, Ints]:
+    shard, shards = deal
+    cuts = [
+        span.page_tables[group][first * shards + shard : end * shards : shards]
+        for span, first, end in zip(spans, firsts, ends, strict=True)
+    ]
     # A large step has tens of thousands, and struct converts them several times faster than numpy.
     slots = np.frombuffer(bytearray().join([struct.pack(f"{len(cut)}i", *cut) for cut in cuts]), np.int32)
     if len(slots) != sum(ends) - sum(firsts):
         raise ValueError("a page table ends before its span does")
+    if shards > 1:
+        slots, holders = np.divmod(slots, shards)
+        if (holders != shard).any():
+            raise ValueError("a block has a slot of another rank")
     return slots, np.array([0, *accumulate(map(len, cuts))], np.int32)
 
 

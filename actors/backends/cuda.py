@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from actors.backends.batch import Batch, Ints, Kind
+from actors.backends.cuda_parts import PartialAttention
 from actors.backends.fused import FusedOps
 from actors.backends.graphs import Bucket, DecodeGraphs
 from actors.backends.groups import AttentionGroup, Groups
@@ -38,10 +39,16 @@ class _Part(NamedTuple):
 
 
 class CudaBackend(FusedOps):
-    def __init__(self, groups: Groups, tokens_per_block: int, dtype: torch.dtype) -> None:
+    def __init__(
+        self, groups: Groups, tokens_per_block: int, dtype: torch.dtype, *, dealt: bool = False
+    ) -> None:
         super().__init__(groups, tokens_per_block, current_device(), dtype)
         self._workspace = torch.zeros(_WORKSPACE_BYTES, dtype=torch.uint8, device=self.device)
-        self._wrappers = [_create_wrappers(self._workspace) for _ in groups.attention]
+        whole, partial = ((), groups.attention) if dealt else (groups.attention, ())
+        self._wrappers = [_create_wrappers(self._workspace) for _ in whole]
+        self._partial = [
+            PartialAttention(group, tokens_per_block, dtype, self._workspace) for group in partial
+        ]
         self._parts: list[list[_Part]] = []
         self._planned = torch.cuda.Event()
         self._forward: Forward | None = None
@@ -55,7 +62,10 @@ class CudaBackend(FusedOps):
         if not shutil.which("ninja"):
             os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
         span = Span([0], 0, [[0]] * len(self._groups))
-        self._plan_attention(Batch.of([span], self._groups, self._tokens_per_block))
+        if not self._partial:
+            self._plan_attention(Batch.of([span], self._groups, self._tokens_per_block))
+        for attention in self._partial:
+            attention.compile()
         super().compile()
         torch.cuda.current_stream(self.device).synchronize()
 
@@ -107,6 +117,9 @@ class CudaBackend(FusedOps):
             wrapper.run(queries[rows], pages, out=out[rows])
         return out.flatten(1)
 
+    def attend_part(self, qkv: Tensor, group: int, layer: int) -> tuple[Tensor, Tensor]:
+        return self._partial[group].run(*self._store(qkv, group, layer))
+
     def _plan_bucket(self, batch: Batch, graphs: DecodeGraphs, bucket: Bucket) -> None:
         """Fill the fixed buffers. A padding row is a sequence of one token, in the scratch slot."""
         count, padding = len(batch.spans), bucket.rows - len(batch.spans)
@@ -126,6 +139,10 @@ class CudaBackend(FusedOps):
         self._parts = [[_Part(slice(None), wrapper)] for wrapper in bucket.wrappers]
 
     def _plan_attention(self, batch: Batch) -> None:
+        if self._partial:
+            for attention, table in zip(self._partial, batch.tables, strict=True):
+                attention.plan(batch, table)
+            return
         self._parts = [[] for _ in batch.tables]
         first = 0
         for kind, members in groupby(batch.spans, Kind.of):

@@ -24,6 +24,7 @@ class DenseOps:
         self._groups = groups
         self._tokens_per_block = tokens_per_block
         self._pools: Sequence[Tensor] = ()
+        self._stored: Tensor | None = None
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
         outputs, inputs = weight.shape
@@ -35,8 +36,10 @@ class DenseOps:
 
     def plan(self, batch: Batch) -> None:
         self._positions = self._upload(batch.positions)
-        self._row_slots = [self._upload(table.slots[table.blocks]).long() for table in batch.tables]
-        self._row_places = self._upload(batch.offsets % self._tokens_per_block).long()
+        stored = slice(None) if batch.stored is None else batch.stored
+        self._stored = None if batch.stored is None else self._upload(batch.stored)
+        self._row_slots = [self._upload(table.slots[table.blocks[stored]]).long() for table in batch.tables]
+        self._row_places = self._upload(batch.offsets[stored] % self._tokens_per_block).long()
         if self._groups.mamba:
             self._mamba = MambaStep(self._groups.mamba, self._pools[-1], batch)
 
@@ -82,6 +85,8 @@ class DenseOps:
         heads = qkv.view(len(qkv), -1, shape.head_dim)
         pages = self._pools[group][:, layer]
         keys_and_values = heads[:, shape.query_heads :].unflatten(1, (2, shape.kv_heads))
+        if self._stored is not None:
+            keys_and_values = keys_and_values[self._stored]
         pages[self._row_slots[group], :, self._row_places] = keys_and_values
         return heads[:, : shape.query_heads], pages
 

@@ -81,6 +81,10 @@ class Backend(Protocol):
     def attend(self, qkv: Tensor, group: int, layer: int) -> Tensor:
         """Write the keys and values to their pages, then attend. `layer` counts within the group."""
 
+    def attend_part(self, qkv: Tensor, group: int, layer: int) -> tuple[Tensor, Tensor]:
+        """The same for a batch whose blocks are dealt, with the log-sum-exp of the scores as float32
+        [rows, heads]. A row that sees no key here gets zeros and minus infinity."""
+
     def mix(self, projected: Tensor, mixer: Mixer, layer: int) -> Tensor:
         """Advance a Mamba-2 layer's states. Rows of gates, channels and steps, which may be overwritten,
         give rows of gated outputs."""

@@ -24,11 +24,13 @@ def prebuild_attention(kernel: str) -> None:
 
 
 def prebuild_small_kernels() -> None:
-    """Those of `FusedOps`, which suit every model."""
+    """Those of `FusedOps` and `PartialAttention`, which suit every model."""
     from flashinfer import activation, norm, rope
+    from flashinfer.quantization.packbits import get_quantization_module
 
     norm.get_norm_module()
     rope.get_rope_module()
+    get_quantization_module()
     for name in ("silu", "gelu_tanh"):
         activation.get_act_and_mul_module(name)
 

@@ -48,6 +48,20 @@ class ReferenceBackend(DenseOps):
             out[rows] = attended[0].transpose(0, 1)
         return out.flatten(1)
 
+    def attend_part(self, qkv: Tensor, group: int, layer: int) -> tuple[Tensor, Tensor]:
+        shape = self._groups.attention[group]
+        queries, pages = self._store(qkv, group, layer)
+        out, log_sums = queries.new_empty(queries.shape), queries.new_empty(queries.shape[:2])
+        for rows, slots, places, visible in self._pieces[group]:
+            held = pages[slots, :, places].repeat_interleave(shape.query_heads // shape.kv_heads, dim=2)
+            scores = torch.einsum("qhd,khd->qhk", queries[rows], held[:, 0]) * shape.scale
+            hidden = ~visible.unsqueeze(1)
+            log_sums[rows] = scores.masked_fill_(hidden, -torch.inf).logsumexp(dim=2)
+            out[rows] = torch.einsum(
+                "qhk,khd->qhd", scores.softmax(dim=2).masked_fill_(hidden, 0), held[:, 1]
+            )
+        return out.flatten(1), log_sums
+
     def _cut(self, batch: Batch, table: Table) -> Iterator[_Piece]:
         for span, (start, end) in enumerate(pairwise(batch.row_starts.tolist())):
             for first in range(start, end, _PIECE_ROWS):

@@ -21,17 +21,19 @@ def create_backend(layout: ModelLayout, threads: int) -> Backend:
         return _create_cuda(layout)
     if layout.backend == "cpu":
         try:
-            return CpuBackend(layout.architecture.groups, layout.tokens_per_block, Kernels(threads))
+            replays = layout.sharding.ranks == 1
+            return CpuBackend(layout.rank_groups, layout.tokens_per_block, Kernels(threads), replays=replays)
         except BuildError as error:
             logger.warning("Using plain torch, which is several times slower than the CPU kernels: %s", error)
-    return ReferenceBackend(layout.architecture.groups, layout.tokens_per_block, threads)
+    return ReferenceBackend(layout.rank_groups, layout.tokens_per_block, threads)
 
 
 def _create_cuda(layout: ModelLayout) -> Backend:
     if not torch.cuda.is_available():
         raise ModelError("the cuda backend needs a GPU, and torch finds none; set backend to auto or cpu")
     try:
-        backend = CudaBackend(layout.architecture.groups, layout.tokens_per_block, layout.dtype)
+        dealt = layout.sharding.context > 1
+        backend = CudaBackend(layout.rank_groups, layout.tokens_per_block, layout.dtype, dealt=dealt)
     except ImportError as error:
         raise ModelError(f"the cuda backend needs FlashInfer ({error}); install saltern[cuda]") from error
     try:

@@ -2,10 +2,12 @@
 
 import asyncio
 import logging
+import os
 import secrets
 import threading
 import time
 from collections.abc import AsyncGenerator, Callable, Mapping
+from itertools import count
 from typing import Any, TypeVar
 
 import torch
@@ -20,7 +22,8 @@ from actors.engine.planning import largest_batch, plan_for_layout, step_tokens
 from actors.engine.purging import Purger
 from actors.engine.scheduler import Limits, Scheduler
 from actors.engine.speed import StepClock
-from actors.models.checkpoint import Checkpoint
+from actors.models.checkpoint import Checkpoint, ModelError
+from actors.ranks.launching import ChildRank, Launcher
 from actors.requests import GenerateRequest, ModelInfo, Request, Sampling, UnavailableError, Update
 from actors.runner import ModelLayout, ModelRunner
 from actors.step import Draw, Span, SpanResult, Step
@@ -52,6 +55,7 @@ class EngineCore:
         replicas_on_host: int = 1,
         clustered: bool = False,
         shares: Mapping[str, float] | None = None,
+        launcher: Launcher = ChildRank,
     ) -> None:
         self._config = config
         self._tenants = list(shares or [""])
@@ -60,7 +64,22 @@ class EngineCore:
         layout = ModelLayout.of(self.checkpoint, config)
         if not layout.on_gpu:  # Refuse a quota before the wait for the weights.
             plan_for_layout(config, layout, None, replicas_on_host)
-        self._runner = ModelRunner(self.checkpoint, config, threads=max(1, usable_cpus() // replicas_on_host))
+        elif launcher is ChildRank and config.ranks > (gpus := torch.cuda.device_count()) > 0:
+            raise ModelError(
+                f"each of {config.ranks} ranks needs a GPU of its own, and this process sees {gpus}"
+            )
+        threads = max(1, usable_cpus() // (replicas_on_host * config.ranks))
+        self._runner = ModelRunner(self.checkpoint, config, threads=threads, launcher=launcher)
+        try:
+            self._start(replica_id, replicas_on_host, clustered, shares)
+        except BaseException:
+            self._runner.close()
+            raise
+
+    def _start(
+        self, replica_id: str, replicas_on_host: int, clustered: bool, shares: Mapping[str, float] | None
+    ) -> None:
+        config, layout = self._config, self._runner.layout
         budget = step_tokens(config, layout)
         free_bytes = self._runner.free_device_bytes(budget, largest_batch(config, layout))
         self.plan = plan = plan_for_layout(config, layout, free_bytes, replicas_on_host)
@@ -79,7 +98,12 @@ class EngineCore:
 
         awake = threading.Event()
         self._storage = TieredStorage(
-            plan, config.kv_cache, self.info.fingerprint, self._runner.device, awake.set
+            plan,
+            config.kv_cache,
+            self.info.fingerprint,
+            self._runner.device,
+            awake.set,
+            self._runner.allocate(plan),
         )
         self._runner.attach(self._storage.memory.pages_with_scratch, min(plan.max_batch_size, budget))
         if self._connector:
@@ -111,6 +135,9 @@ class EngineCore:
             self._cache, self._scheduler, self._launch, self._clock, awake, self._report, overlaps
         )
         self.purger = Purger(self._cache, self._scheduler, self._storage, self._loop.call, clustered)
+        if crew := self._runner.crew:
+            crew.on_failure = self._loop.refuse
+            crew.check()
         self._loop.start()
         self._closing = threading.Lock()
 
@@ -140,6 +167,10 @@ class EngineCore:
             raise UnavailableError(f"the engine has been in one step for {stalled_s:.0f} s")
 
     @property
+    def rank_pids(self) -> list[int]:
+        return [os.getpid(), *(self._runner.crew.pids if self._runner.crew else ())]
+
+    @property
     def event_seq(self) -> int:
         return self._cache.event_seq
 
@@ -164,7 +195,7 @@ class EngineCore:
     async def share_retention(self, verdicts: list[SharedRetention]) -> None:
         await self._ask(lambda: self._cache.share_retention(verdicts))
 
-    async def export_pages(self, parent: Key, keys: list[Key]) -> PageBundle:
+    async def export_pages(self, keys: list[Key]) -> PageBundle:
         return await self._send(lambda: self._cache.export_pages(keys)) or PageBundle()
 
     async def import_pages(self, bundle: PageBundle, *, urgent: bool) -> int:
@@ -175,12 +206,15 @@ class EngineCore:
 
     def close(self) -> None:
         """Fail the open streams, and write what is worth keeping to disk within `shutdown_flush_s`."""
-        if self._closing.acquire(blocking=False) and self._loop.stop(
-            self._config.kv_cache.shutdown_flush_s, _LAST_STEP_S
-        ):
-            if self._connector:
-                self._connector.worker.close()
-            self._storage.close()
+        if not self._closing.acquire(blocking=False):
+            return
+        try:
+            if self._loop.stop(self._config.kv_cache.shutdown_flush_s, _LAST_STEP_S):
+                if self._connector:
+                    self._connector.worker.close()
+                self._storage.close()
+        finally:
+            self._runner.close()
 
     async def _ask(self, function: Callable[[], Result]) -> Result:
         result: Result = await asyncio.wrap_future(self._loop.call(function))
@@ -212,12 +246,11 @@ class EngineCore:
         for run, tokens in enumerate((1, 1, most)):
             tables = [[0]] * len(plan.groups)
             for pool in plan.pools:
-                slots = iter(range(pool.slots[Tier.DEVICE]))
+                slots = [count(shard, plan.shards) for shard in range(plan.shards)]
                 for group in pool.groups:
                     state = isinstance(plan.groups[group], StateGroup)
-                    tables[group] = [
-                        next(slots) for _ in range(1 if state else blocks_for(tokens, plan.tokens_per_block))
-                    ]
+                    blocks = range(1 if state else blocks_for(tokens, plan.tokens_per_block))
+                    tables[group] = [next(slots[block % plan.shards]) for block in blocks]
             draw = Draw(Sampling(temperature=0), [0] * tokens, tokens)
             start = time.monotonic()
             self._runner.run(Step([Span([0] * tokens, 0, tables, draw)]))

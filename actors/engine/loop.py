@@ -34,7 +34,7 @@ class _Flight(NamedTuple):
 
 
 class EngineLoop:
-    """Other threads reach it through `submit`, `cancel`, `call` and `stop`."""
+    """Other threads reach it through `submit`, `cancel`, `call`, `refuse` and `stop`."""
 
     def __init__(
         self,
@@ -118,20 +118,21 @@ class EngineLoop:
     def stop(self, flush_s: float, patience_s: float) -> bool:
         """False if the thread is stuck in a step."""
         self._flush_s = flush_s
-        self._refuse(UnavailableError("the engine has stopped"))
+        self.refuse(UnavailableError("the engine has stopped"))
         self._thread.join(flush_s + patience_s)
         return not self._thread.is_alive()
+
+    def refuse(self, error: UnavailableError) -> None:
+        """Take no more work, and fail what is open with this error."""
+        with self._lock:
+            self.stopped = self.stopped or error
+        self._awake.set()
 
     def _post(self, action: Callable[[], None]) -> None:
         with self._lock:
             if self.stopped is not None:
                 raise UnavailableError(str(self.stopped))
             self._inbox.append(action)
-        self._awake.set()
-
-    def _refuse(self, error: UnavailableError) -> None:
-        with self._lock:
-            self.stopped = self.stopped or error
         self._awake.set()
 
     def _main(self) -> None:
@@ -142,7 +143,8 @@ class EngineLoop:
                 self._land(self._ahead)
         except BaseException as error:
             logger.exception("The engine has failed.")
-            self._refuse(UnavailableError(f"the engine has failed ({type(error).__name__})"))
+            reason = error if isinstance(error, UnavailableError) else type(error).__name__
+            self.refuse(UnavailableError(f"the engine has failed ({reason})"))
             self._turn_away()
         else:
             for job in self._turn_away():

@@ -66,12 +66,18 @@ def plan_for_layout(
         free_device_bytes=free_device_bytes,
         spare_host_bytes=spare_memory_bytes(replicas_on_host) if layout.on_gpu else None,
         scratch_slots=int(layout.uses_graphs),
+        shards=config.context_parallel_size,
+        devices=config.ranks,
     )
+
+
+def layout_for(config: EngineConfig) -> ModelLayout:
+    return ModelLayout.of(Checkpoint.open(config.model, weights=False), config)
 
 
 def plan_memory_for(config: EngineConfig, *, replicas_on_host: int = 1) -> MemoryPlan:
     """The plan that an engine would make, without loading its weights."""
-    layout = ModelLayout.of(Checkpoint.open(config.model, weights=False), config)
+    layout = layout_for(config)
     if not (layout.on_gpu and torch.cuda.is_available()):
         return plan_for_layout(config, layout, None, replicas_on_host)
     free_bytes = max(0, torch.cuda.get_device_properties(0).total_memory - layout.weight_bytes)

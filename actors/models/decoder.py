@@ -1,19 +1,22 @@
 """The tuned architectures: one decoder, put together from a checkpoint's tensors as its variation says."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from actors.backends.batch import Batch
 from actors.backends.groups import AttentionGroup, Groups, MambaGroup
 from actors.backends.interface import Backend, Matrix, Mixer, Norm
 from actors.models.architecture import MAMBA, Architecture, Place
-from actors.models.layers import Attention, Branch, Mamba, Mlp
-from actors.models.readout import Head
+from actors.models.layers import Attention, Branch, Head, Mamba, Mlp, look_up
 from actors.models.rope import rope_tables
 from actors.models.variations import Variation
 from actors.models.weights import Weights
+from actors.ranks.mesh import Mesh
+from actors.ranks.sharding import Sharding
 
 # A checkpoint that also has a vision tower keeps the decoder under one of the later names.
 _ROOTS = ("model", "language_model.model", "model.language_model")
@@ -21,14 +24,15 @@ _ROOTS = ("model", "language_model.model", "model.language_model")
 
 class Decoder:
     def __init__(
-        self, architecture: Architecture, weights: Weights, ops: Backend, context_tokens: int
+        self, architecture: Architecture, weights: Weights, ops: Backend, context_tokens: int, mesh: Mesh
     ) -> None:
         variation, places = architecture.variation, architecture.places
         assert variation is not None
         self._ops = ops
+        self._mesh = mesh
         kinds = {place.kind for place in places if variation.rotary} - {MAMBA}
         ropes = rope_tables(architecture, kinds, context_tokens, ops.device)
-        load = _Loader(variation, architecture.groups, ropes, weights, ops)
+        load = _Loader(variation, architecture.groups, ropes, weights, ops, mesh)
         root = next((root for root in _ROOTS if f"{root}.norm.weight" in weights), _ROOTS[0])
         self._branches = [
             branch
@@ -46,19 +50,37 @@ class Decoder:
         return self._captured(tokens)
 
     def _compute(self, tokens: Tensor) -> Tensor:
-        x = self._ops.rows(self._embedding, tokens)
+        x = look_up(self._ops, self._mesh, self._embedding, tokens)
         for branch in self._branches:
             x = branch(self._ops, x)
         return self._ops.norm(x, self._final_norm)
 
 
-def matrix_elements(variation: Variation, groups: Groups) -> int:
-    """The model's parameters, less the norms, biases and convolutions, which are a thousandth of it."""
-    mlp = 3 * variation.mlp_size
-    rows = sum(g.layers * (2 * (g.query_heads + g.kv_heads) * g.head_dim + mlp) for g in groups.attention)
+def matrix_elements(variation: Variation, groups: Groups, sharding: Sharding) -> int:
+    """One rank's parameters, less the norms, biases and convolutions, which are a thousandth of them."""
+    mlp, rows = 3 * len(sharding.part(variation.mlp_size)), 0
+    for g in groups.attention:
+        heads = len(sharding.query_heads(g)) + 2 * len(sharding.kv_heads(g)) + len(sharding.merged_heads(g))
+        rows += g.layers * (heads * g.head_dim + mlp)
     if mamba := groups.mamba:
         rows += mamba.layers * (2 * mamba.width + mamba.channels + mamba.heads + mlp)
-    return variation.hidden_size * (rows + variation.vocab_size * (1 if variation.tied_head else 2))
+    rows += len(sharding.tokens(variation.vocab_size)) * (1 if variation.tied_head else 2)
+    return variation.hidden_size * rows
+
+
+class _Part(NamedTuple):
+    """Of the `size` features that a layer has inside, those that are this rank's."""
+
+    size: int
+    own: range
+
+    @classmethod
+    def all_of(cls, size: int) -> "_Part":
+        return cls(size, range(size))
+
+    @classmethod
+    def of_heads(cls, heads: int, own: range, head_dim: int) -> "_Part":
+        return cls(heads * head_dim, range(own.start * head_dim, own.stop * head_dim))
 
 
 @dataclass(frozen=True)
@@ -68,6 +90,7 @@ class _Loader:
     ropes: dict[str, Tensor]
     weights: Weights
     ops: Backend
+    mesh: Mesh
 
     def layer(self, name: str, place: Place) -> tuple[Branch, Branch]:
         mixer: Attention | Mamba
@@ -79,9 +102,9 @@ class _Loader:
         mlp, down = self._mlp(name)
         first, second = (self.norm(f"{name}.{part}_layernorm") for part in ("input", "post_attention"))
         if not self.variation.output_norms:
-            return Branch(first, mixer, out, None), Branch(second, mlp, down, None)
+            return Branch(first, mixer, out, None, self.mesh), Branch(second, mlp, down, None, self.mesh)
         third, fourth = (self.norm(f"{name}.{part}_feedforward_layernorm") for part in ("pre", "post"))
-        return Branch(first, mixer, out, second), Branch(third, mlp, down, fourth)
+        return Branch(first, mixer, out, second, self.mesh), Branch(third, mlp, down, fourth, self.mesh)
 
     def norm(self, name: str) -> Norm:
         return self._norm(self.weights.read(f"{name}.weight", self.variation.hidden_size))
@@ -92,19 +115,28 @@ class _Loader:
         names = [f"{root}.embed_tokens.weight", head]
         if self.variation.tied_head:  # Either name may hold it. If both do and differ, both count.
             names = [name for name in names if name in self.weights] or names
-        tensors = [self.weights.read(name, *shape) for name in names]
+        own = self.mesh.sharding.tokens(self.variation.vocab_size)
+        tensors = [self.weights.read(name, *shape, part=own) for name in names]
+        if padding := len(own) - len(tensors[0]):
+            tensors = [functional.pad(tensor, (0, 0, 0, padding)) for tensor in tensors]
         embedding = self.ops.pack(tensors[0])
         return embedding, embedding if torch.equal(tensors[0], tensors[-1]) else self.ops.pack(tensors[-1])
 
     def _attention(self, name: str, group: AttentionGroup, place: Place) -> tuple[Attention, Matrix]:
-        q, kv = group.query_heads * group.head_dim, group.kv_heads * group.head_dim
-        qkv = self._matrix(name, self.variation.hidden_size, {"q_proj": q, "k_proj": kv, "v_proj": kv})
+        sharding, dim = self.mesh.sharding, group.head_dim
+        query_heads, kv_heads = sharding.query_heads(group), sharding.kv_heads(group)
+        q, kv = (
+            _Part.of_heads(group.query_heads, query_heads, dim),
+            _Part.of_heads(group.kv_heads, kv_heads, dim),
+        )
+        qkv = self._in(name, {"q_proj": q, "k_proj": kv, "v_proj": kv})
         norms = None
         if self.variation.head_norms:
-            query, key = (self.weights.read(f"{name}.{part}_norm.weight", group.head_dim) for part in "qk")
-            norms = self._norm(torch.stack([query] * group.query_heads + [key] * group.kv_heads))
-        attention = Attention(qkv, norms, self.ropes.get(place.kind), place.group, place.layer)
-        return attention, self._out(name, "o_proj", q)
+            query, key = (self.weights.read(f"{name}.{part}_norm.weight", dim) for part in "qk")
+            norms = self._norm(torch.stack([query] * len(query_heads) + [key] * len(kv_heads)))
+        attention = Attention(qkv, norms, self.ropes.get(place.kind), place.group, place.layer, self.mesh)
+        merged = _Part.of_heads(group.query_heads, sharding.merged_heads(group), dim)
+        return attention, self._out(name, "o_proj", merged)
 
     def _mamba(self, name: str, group: MambaGroup, place: Place) -> tuple[Mamba, Matrix]:
         def read(part: str, *shape: int) -> Tensor:
@@ -115,31 +147,46 @@ class _Loader:
         bias = read("conv1d.bias", group.channels) if biased else torch.zeros_like(taps[0])
         step_bias, log_rates, skips = (read(part, group.heads) for part in ("dt_bias", "A_log", "D"))
         mixer = Mixer(taps, bias, torch.stack([step_bias, -log_rates.exp(), skips]))
-        outputs = {"in_proj": group.width + group.channels + group.heads}
-        projection = self._matrix(name, self.variation.hidden_size, outputs)
+        outputs = {"in_proj": _Part.all_of(group.width + group.channels + group.heads)}
+        projection = self._in(name, outputs)
         norm = self._norm(read("norm.weight", group.width).view(group.bundles, -1))
-        return Mamba(projection, mixer, norm, place.layer), self._out(name, "out_proj", group.width)
+        return Mamba(projection, mixer, norm, place.layer), self._out(
+            name, "out_proj", _Part.all_of(group.width)
+        )
 
     def _mlp(self, layer: str) -> tuple[Mlp, Matrix]:
         size = self.variation.mlp_size
+        inner = _Part(size, self.mesh.sharding.part(size))
         if self.variation.fused_mlp:
-            name, outputs, down = f"{layer}.shared_mlp", {"input_linear": 2 * size}, "output_linear"
+            name, down = f"{layer}.shared_mlp", "output_linear"
+            outputs = {"input_linear": _Part.all_of(2 * size)}
         else:
-            name, outputs, down = f"{layer}.mlp", {"gate_proj": size, "up_proj": size}, "down_proj"
-        gate_up = self._matrix(name, self.variation.hidden_size, outputs, gated=True)
-        return Mlp(gate_up, self.variation.activation), self._out(name, down, size)
+            name, outputs, down = f"{layer}.mlp", {"gate_proj": inner, "up_proj": inner}, "down_proj"
+        return Mlp(self._in(name, outputs, gated=True), self.variation.activation), self._out(
+            name, down, inner
+        )
 
-    def _out(self, name: str, part: str, inputs: int) -> Matrix:
-        matrix = self._matrix(name, inputs, {part: self.variation.hidden_size})
+    def _in(self, name: str, outputs: dict[str, _Part], *, gated: bool = False) -> Matrix:
+        """Projections of the residual, as one."""
+
+        def read(kind: str, *inputs: int) -> Tensor:
+            return torch.cat(
+                [
+                    self.weights.read(f"{name}.{module}.{kind}", size, *inputs, part=own)
+                    for module, (size, own) in outputs.items()
+                ]
+            )
+
+        bias = read("bias") if outputs.keys() & self.variation.biased else None
+        return self.ops.pack(read("weight", self.variation.hidden_size), bias, gated=gated)
+
+    def _out(self, name: str, module: str, inputs: _Part) -> Matrix:
+        """A projection onto the residual. The ranks' results are summed, so only one of them has the bias."""
+        name, outputs = f"{name}.{module}", self.variation.hidden_size
+        weight = self.weights.read(f"{name}.weight", outputs, inputs.size, part=inputs.own, axis=1)
+        biased = module in self.variation.biased and self.mesh.leads
+        matrix = self.ops.pack(weight, self.weights.read(f"{name}.bias", outputs) if biased else None)
         return replace(matrix, scale=self.variation.residual_scale)
-
-    def _matrix(self, name: str, inputs: int, outputs: dict[str, int], *, gated: bool = False) -> Matrix:
-        """Projections of the same input, as one."""
-        read, bias = self.weights.read, None
-        weight = torch.cat([read(f"{name}.{part}.weight", size, inputs) for part, size in outputs.items()])
-        if outputs.keys() & self.variation.biased:
-            bias = torch.cat([read(f"{name}.{part}.bias", size) for part, size in outputs.items()])
-        return self.ops.pack(weight, bias, gated=gated)
 
     def _norm(self, weight: Tensor) -> Norm:
         offset = self.variation.norm_offset  # In 16 bits, adding it would round most of a weight away.

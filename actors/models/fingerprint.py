@@ -26,4 +26,6 @@ def fingerprint(layout: ModelLayout, weights_digest: str) -> str:
         "layers": [asdict(architecture.groups), architecture.places],
         "pages": [_PAGE_LAYOUT, str(layout.dtype), layout.tokens_per_block],
     }
+    if layout.sharding.ranks > 1:  # One rank keeps the fingerprint under which its pages are stored.
+        facts["sharding"] = [layout.sharding.tensor, layout.sharding.context]
     return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()[:32]

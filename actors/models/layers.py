@@ -1,10 +1,26 @@
 """The layers that the tuned architectures share, written in a backend's operations."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
 from actors.backends.interface import Activation, Backend, Matrix, Mixer, Norm
+from actors.ranks.mesh import Mesh
+
+
+class Head(NamedTuple):
+    matrix: Matrix
+    cap: float | None  # Logits are squeezed into (-cap, cap) by a tanh.
+
+
+def look_up(ops: Backend, mesh: Mesh, matrix: Matrix, tokens: Tensor) -> Tensor:
+    """These tokens' rows of an embedding or a head, of which each rank has an equally long run."""
+    if mesh.alone:
+        return ops.rows(matrix, tokens)
+    own = tokens - mesh.sharding.rank * matrix.outputs
+    others = (own < 0) | (own >= matrix.outputs)
+    return mesh.sum(ops.rows(matrix, own.masked_fill(others, 0)).masked_fill_(others.unsqueeze(1), 0))
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,6 +30,7 @@ class Attention:
     rope: Tensor | None
     group: int
     layer: int
+    mesh: Mesh
 
     def __call__(self, ops: Backend, x: Tensor) -> Tensor:
         qkv = ops.linear(x, self.qkv)
@@ -21,6 +38,8 @@ class Attention:
             qkv = ops.norm_parts(qkv, self.head_norms)
         if self.rope is not None:
             qkv = ops.rotate(qkv, self.rope, self.group)
+        if self.mesh.sharding.context > 1:
+            return self.mesh.merge(*ops.attend_part(qkv, self.group, self.layer))
         return ops.attend(qkv, self.group, self.layer)
 
 
@@ -46,15 +65,19 @@ class Mlp:
 
 @dataclass(frozen=True, slots=True)
 class Branch:
-    """Half of a layer: it reads the residual through a norm, and adds to it through a projection."""
+    """Half of a layer: it reads the residual through a norm, and adds to it through a projection.
+
+    Each rank has some of the body's outputs, so their projections add up to the whole.
+    """
 
     input_norm: Norm
     body: Attention | Mamba | Mlp
     out: Matrix
     output_norm: Norm | None
+    mesh: Mesh
 
     def __call__(self, ops: Backend, x: Tensor) -> Tensor:
         inner = self.body(ops, ops.norm(x, self.input_norm))
         if self.output_norm is None:
-            return ops.linear(inner, self.out, residual=x)
-        return ops.norm(ops.linear(inner, self.out), self.output_norm, residual=x)
+            return self.mesh.sum(ops.linear(inner, self.out, residual=x if self.mesh.leads else None))
+        return ops.norm(self.mesh.sum(ops.linear(inner, self.out)), self.output_norm, residual=x)

@@ -13,6 +13,7 @@ from actors.models.checkpoint import Checkpoint, ModelError
 from actors.models.decoder import matrix_elements
 from actors.models.rope import check_rope
 from actors.models.weights import FLOAT_TYPES
+from actors.ranks.sharding import Sharding
 from kvcache.groups import LayerGroup, StateGroup, WindowGroup
 
 BackendName = Literal["reference", "cpu", "cuda"]
@@ -22,16 +23,18 @@ _CUDA_HEAD_DIMS = (64, 128, 256)
 
 @dataclass(frozen=True)
 class ModelLayout:
-    groups: list[LayerGroup]
+    groups: list[LayerGroup]  # Their pages have all tensor ranks' parts.
     max_position_tokens: int
     vocab_size: int
-    weight_bytes: int
+    weight_bytes: int  # On this rank.
     backend: BackendName
     tokens_per_block: int
     context_tokens: int  # The positions that may be served: the model's, or `max_seq_len` if that is less.
     dtype: torch.dtype  # Of the arithmetic and the attention pages.
     weight_dtype: torch.dtype | None  # What the weights are rounded to. None leaves them exact.
     architecture: Architecture
+    sharding: Sharding
+    rank_groups: Groups  # With this rank's heads.
 
     @property
     def on_gpu(self) -> bool:
@@ -39,15 +42,19 @@ class ModelLayout:
 
     @property
     def uses_graphs(self) -> bool:
-        """transformers' own code and the Mamba mixer decide things on the host, so no graph can hold them."""
-        return self.on_gpu and self.architecture.variation is not None and not self.architecture.groups.mamba
+        """transformers' own code, the Mamba mixer and dealt blocks need the host, so no graph holds them."""
+        tuned = self.architecture.variation is not None
+        return self.on_gpu and tuned and not self.rank_groups.mamba and self.sharding.context == 1
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint, config: EngineConfig) -> "ModelLayout":
+    def of(cls, checkpoint: Checkpoint, config: EngineConfig, rank: int = 0) -> "ModelLayout":
         architecture = Architecture.of(checkpoint)
         positions = architecture.config.max_position_embeddings
         context_tokens = min(positions, config.max_seq_len or positions)
         check_rope(architecture, context_tokens)
+        sharding = Sharding(config.tensor_parallel_size, config.context_parallel_size, rank)
+        if sharding.ranks > 1 and (objection := _objection(architecture, sharding)):
+            raise ModelError(f"{checkpoint.name} cannot span {sharding.ranks} ranks: {objection}")
 
         stated = checkpoint.config
         stored = FLOAT_TYPES.get(str(stated.get("dtype") or stated.get("torch_dtype")), torch.float32)
@@ -61,32 +68,47 @@ class ModelLayout:
             weight_dtype = None if config.dtype in ("auto", "float32") else FLOAT_TYPES[config.dtype]
         resident = (weight_dtype or stored) if backend == "cpu" and architecture.variation else dtype
         return cls(
-            groups=_layer_groups(architecture.groups, config.kv_cache.tokens_per_block, dtype),
+            groups=_layer_groups(architecture.groups, sharding, config.kv_cache.tokens_per_block, dtype),
             max_position_tokens=positions,
             vocab_size=architecture.config.vocab_size,
-            weight_bytes=_parameters(architecture) * resident.itemsize,
+            weight_bytes=_parameters(architecture, sharding) * resident.itemsize,
             backend=backend,
             tokens_per_block=config.kv_cache.tokens_per_block,
             context_tokens=context_tokens,
             dtype=dtype,
             weight_dtype=weight_dtype,
             architecture=architecture,
+            sharding=sharding,
+            rank_groups=sharding.groups(architecture.groups),
         )
 
 
-def _layer_groups(groups: Groups, tokens_per_block: int, dtype: torch.dtype) -> list[LayerGroup]:
+def _objection(architecture: Architecture, sharding: Sharding) -> str | None:
+    variation = architecture.variation
+    if variation is None or variation.fused_mlp or architecture.groups.mamba:
+        return (
+            f"the model type {architecture.config.model_type} has no sharding; "
+            "set tensor_parallel_size and context_parallel_size to 1"
+        )
+    return sharding.objection(architecture.groups)
+
+
+def _layer_groups(
+    groups: Groups, sharding: Sharding, tokens_per_block: int, dtype: torch.dtype
+) -> list[LayerGroup]:
     result: list[LayerGroup] = []
-    for group in groups.attention:
-        size, window = math.prod(group.page_shape(tokens_per_block)) * dtype.itemsize, group.window_tokens
+    for group in sharding.groups(groups).attention:
+        size = sharding.tensor * math.prod(group.page_shape(tokens_per_block)) * dtype.itemsize
+        window = group.window_tokens
         result.append(WindowGroup("window", size, window) if window else LayerGroup("full", size))
     if groups.mamba:
         result.append(StateGroup("state", math.prod(groups.mamba.page_shape) * torch.float32.itemsize))
     return result
 
 
-def _parameters(architecture: Architecture) -> int:
+def _parameters(architecture: Architecture, sharding: Sharding) -> int:
     if architecture.variation is not None:
-        return matrix_elements(architecture.variation, architecture.groups)
+        return matrix_elements(architecture.variation, architecture.groups, sharding)
     from actors.models.generic.screening import count_parameters
 
     return count_parameters(architecture.config)

@@ -6,23 +6,17 @@ from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from actors.backends.batch import Batch
-from actors.backends.interface import Backend, Matrix
-from actors.backends.staging import upload
+from actors.backends.interface import Matrix
 from actors.device_sampling import DeviceDraws
+from actors.models.shard import Shard
 from actors.sampling import NOT_FINITE, draw_tokens, read_logprobs
 from actors.step import Draw, Labels, SpanResult, Targets
 
 _LOGITS_BYTES = 64 << 20  # The most that exists at once, however many rows are read.
-
-
-class Head(NamedTuple):
-    matrix: Matrix
-    cap: float | None  # Logits are squeezed into (-cap, cap) by a tanh.
 
 
 class _HostDraws:
@@ -63,23 +57,22 @@ class Reading(NamedTuple):
 
 
 class Readout:
-    def __init__(self, ops: Backend, head: Head, on_gpu: bool) -> None:
-        self._ops = ops
-        self._head, self._cap = head
-        self._chunk_rows = max(1, _LOGITS_BYTES // (4 * head.matrix.outputs))
-        self._draws = DeviceDraws if on_gpu else _HostDraws
+    def __init__(self, shard: Shard) -> None:
+        self._shard = shard
+        self._chunk_rows = max(1, _LOGITS_BYTES // (4 * shard.layout.vocab_size))
+        self._draws = DeviceDraws if shard.layout.on_gpu else _HostDraws
 
-    def read(self, hidden: Tensor, batch: Batch) -> Reading:
-        """Draws are only queued on a GPU. Targets and labels are waited for."""
+    def read(self, batch: Batch) -> Reading:
+        """Of the batch last computed. Draws are only queued on a GPU. Targets and labels are waited for."""
         starts, spans = batch.row_starts.tolist(), batch.spans
         drawing = [index for index, span in enumerate(spans) if span.draw is not None]
         draws = [span.draw for span in spans if span.draw is not None]
-        chunks = self._logits(hidden, [starts[index + 1] - 1 for index in drawing], self._head)
+        chunks = self._logits([starts[index + 1] - 1 for index in drawing])
         reading = Reading(len(spans), drawing, [self._draws(logits, draws[at]) for at, logits in chunks], {})
         for index, span in enumerate(spans):
             if span.targets is None and span.labels is None:
                 continue
-            own = hidden[starts[index] : starts[index + 1]]
+            own = range(starts[index], starts[index + 1])
             result = reading.scored[index] = SpanResult()
             if span.targets is not None:
                 self._read_targets(own, span.targets, result)
@@ -87,20 +80,20 @@ class Readout:
                 self._read_labels(own, span.labels, result)
         return reading
 
-    def _read_targets(self, hidden: Tensor, targets: Targets, result: SpanResult) -> None:
-        for chunk, logits in self._logits(hidden, range(len(targets.tokens)), self._head):
+    def _read_targets(self, own: range, targets: Targets, result: SpanResult) -> None:
+        for chunk, logits in self._logits(own[: len(targets.tokens)]):
             result.target_logprobs += read_logprobs(logits, targets.tokens[chunk], targets.top)
         if not all(math.isfinite(target.logprob) for target in result.target_logprobs):
             result.error = NOT_FINITE
 
-    def _read_labels(self, hidden: Tensor, labels: Labels, result: SpanResult) -> None:
+    def _read_labels(self, own: range, labels: Labels, result: SpanResult) -> None:
         if not labels.rows:
             return
-        tokens = self._indices(labels.tokens)
+        tokens = self._shard.indices(labels.tokens)
         # Among themselves, the labels' probabilities need only their own rows of the head.
-        few = labels.apply_softmax and self._head.bias is None
-        head = self._ops.pack(self._ops.rows(self._head, tokens)) if few else self._head
-        for _, logits in self._logits(hidden, labels.rows, head):
+        few = labels.apply_softmax and self._shard.head.matrix.bias is None
+        head = self._shard.label_head(labels.tokens) if few else None
+        for _, logits in self._logits([own[row] for row in labels.rows], head):
             if labels.apply_softmax:
                 scores = (logits if few else logits[:, tokens]).softmax(dim=1)
             else:
@@ -109,11 +102,9 @@ class Readout:
             if not scores.isfinite().all():
                 result.error = NOT_FINITE
 
-    def _logits(self, hidden: Tensor, rows: Sequence[int], head: Matrix) -> Iterator[tuple[slice, Tensor]]:
+    def _logits(self, rows: Sequence[int], head: Matrix | None = None) -> Iterator[tuple[slice, Tensor]]:
+        shard, cap = self._shard, self._shard.head.cap
         for first in range(0, len(rows), self._chunk_rows):
             chunk = slice(first, first + self._chunk_rows)
-            logits = self._ops.linear(hidden.index_select(0, self._indices(rows[chunk])), head).float()
-            yield chunk, logits.div_(self._cap).tanh_().mul_(self._cap) if self._cap else logits
-
-    def _indices(self, values: Sequence[int]) -> Tensor:
-        return upload(np.array(values, np.int32), self._ops.device)
+            logits = (shard.project(rows[chunk], head) if head else shard.logits(rows[chunk])).float()
+            yield chunk, logits.div_(cap).tanh_().mul_(cap) if cap else logits

@@ -10,10 +10,13 @@ from kvcache.groups import blocks_for
 
 
 def largest_steps(layout: ModelLayout, max_num_tokens: int, max_batch_size: int) -> Iterator[Step]:
-    """A full step of each kind. Every block lies in slot 0, since only the sizes matter."""
+    """A full step of each kind. Every block lies in its rank's first slot, since only the sizes matter."""
 
     def span(tokens: int) -> Span:
-        return Span([0] * tokens, 0, [[0] * blocks_for(tokens, layout.tokens_per_block)] * len(layout.groups))
+        blocks = range(blocks_for(tokens, layout.tokens_per_block))
+        return Span(
+            [0] * tokens, 0, [[block % layout.sharding.context for block in blocks]] * len(layout.groups)
+        )
 
     starts = range(0, max_num_tokens, layout.context_tokens)
     prompts = [span(min(layout.context_tokens, max_num_tokens - start)) for start in starts]

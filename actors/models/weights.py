@@ -36,7 +36,8 @@ class Weights:
             if name.endswith("weight"):
                 self._floats(name)
 
-    def read(self, name: str, *shape: int) -> Tensor:
+    def read(self, name: str, *shape: int, part: range | None = None, axis: int = 0) -> Tensor:
+        """A tensor of this shape, or only a `part` of one axis. The rest never leaves the file's mapping."""
         if name not in self:
             raise ModelError(f"{self._model} lacks the tensor {name}")
         tensor = self._floats(name)
@@ -44,7 +45,9 @@ class Weights:
             raise ModelError(
                 f"{name} of {self._model} has the shape {tuple(tensor.shape)}, but its config says {shape}"
             )
-        return tensor.to(self._dtype or tensor.dtype, copy=True)
+        if part is not None:
+            tensor = tensor[(slice(None),) * axis + (slice(part.start, part.stop),)]
+        return tensor.to(self._dtype or tensor.dtype, copy=True, memory_format=torch.contiguous_format)
 
     def digest(self, threads: int) -> str:
         """A hash of every byte of every tensor, however they are sharded. It runs at the speed of memory."""

@@ -162,7 +162,7 @@ class Dispatcher:
         """One attempt, on the route's first replica."""
         replica, fetch = route.replicas[0], None
         if route.fetch:
-            fetch = PeerFetch(route.fetch.peer, chain.root, chain.keys[: route.fetch.blocks.stop])
+            fetch = PeerFetch(route.fetch.peer, chain.keys[: route.fetch.blocks.stop])
         async with aclosing(self._roster.stream(replica, request, fetch, ticket)) as updates:
             async for update in updates:
                 if route.routed_away and update.report and update.report.miss_reason:

@@ -53,8 +53,9 @@ def _check(config: EngineConfig, replicas: int) -> Findings:
     from actors.runner import ModelLayout
 
     gpus = torch.cuda.device_count() if ModelLayout.of(Checkpoint.open(config.model), config).on_gpu else 0
-    if (gpus or config.backend == "cuda") and replicas > gpus:
-        raise ValueError(f"replicas: each of {replicas} needs a GPU of its own, and this machine has {gpus}")
+    if (gpus or config.backend == "cuda") and replicas * config.ranks > gpus:
+        own = "a GPU" if config.ranks == 1 else f"{config.ranks} GPUs"
+        raise ValueError(f"replicas: each of {replicas} needs {own} of its own, and this machine has {gpus}")
     return Findings(gpus, list(plan_memory_for(config, replicas_on_host=replicas).notes))
 
 

@@ -36,8 +36,9 @@ def run_cluster(
     config: ClusterConfig, listener: socket.socket, folder: Path, gpus: int, say: Callable[[str], None]
 ) -> None:
     say("Starting Ray")
-    with _ray(config.replicas, gpus, folder):
-        say(f"Loading {config.model_name} on {config.replicas} {'GPU' if gpus else 'CPU'} replica(s)")
+    with _ray(config.replicas * config.ranks, gpus, folder):
+        each = f" of {config.ranks} ranks" if config.ranks > 1 else ""
+        say(f"Loading {config.model_name} on {config.replicas} {'GPU' if gpus else 'CPU'} replica(s){each}")
         replicas, _ = bind_replicas(config, on_gpu=gpus > 0, max_constructor_retry_count=1)
         serve.run_many(
             [serve.RunTarget(replicas, _APP, route_prefix=None)], wait_for_applications_running=False
@@ -48,10 +49,10 @@ def run_cluster(
 
 
 @contextmanager
-def _ray(replicas: int, gpus: int, folder: Path) -> Iterator[None]:
+def _ray(ranks: int, gpus: int, folder: Path) -> Iterator[None]:
     logging.getLogger("ray.serve").addFilter(lambda record: False)  # Serve resets the level as it goes.
     try:
-        _start_ray(replicas, gpus, folder)
+        _start_ray(ranks, gpus, folder)
         yield
     finally:
         for number in STOP_SIGNALS:
@@ -61,11 +62,11 @@ def _ray(replicas: int, gpus: int, folder: Path) -> Iterator[None]:
         end_processes(family, grace_s=0)
 
 
-def _start_ray(replicas: int, gpus: int, folder: Path) -> None:
+def _start_ray(ranks: int, gpus: int, folder: Path) -> None:
     try:
         ray.init(
             address="local",
-            num_cpus=replicas,
+            num_cpus=ranks,
             num_gpus=gpus,
             object_store_memory=_OBJECT_STORE_BYTES,
             include_dashboard=False,

@@ -31,6 +31,11 @@ helm.sh/chart: {{ .Chart.Name }}-{{ .Chart.Version }}
 {{ .Values.autoscaling.enabled | ternary .Values.autoscaling.maxReplicas (.Values.config.replicas | default 1) }}
 {{- end }}
 
+{{/* Of one replica. */}}
+{{- define "saltern.ranks" -}}
+{{ mul (.Values.config.tensor_parallel_size | default 1) (.Values.config.context_parallel_size | default 1) }}
+{{- end }}
+
 {{- define "saltern.adminSecret" -}}
 {{ .Values.secrets.adminKey | default (printf "%s-admin" (include "saltern.name" .)) }}
 {{- end }}
@@ -82,5 +87,8 @@ imagePullSecrets:
 {{- end -}}
 {{- if and (eq (.Values.config.backend | default "") "cuda") (not .Values.worker.gpu) -}}
 {{- fail "config.backend is cuda, and worker.gpu is false" -}}
+{{- end -}}
+{{- if and (ne (include "saltern.ranks" .) "1") (.Values.config.kv_cache | default dict).connector -}}
+{{- fail "config.kv_cache.connector needs a tensor_parallel_size and a context_parallel_size of 1" -}}
 {{- end -}}
 {{- end }}

@@ -90,7 +90,7 @@ spec:
 {{- define "saltern.workerPod" -}}
 {{- $worker := deepCopy .Values.worker -}}
 {{- if $worker.gpu -}}
-{{- $_ := mergeOverwrite $worker (dict "resources" (dict "limits" (dict "nvidia.com/gpu" 1))) -}}
+{{- $_ := mergeOverwrite $worker (dict "resources" (dict "limits" (dict "nvidia.com/gpu" (include "saltern.ranks" . | atoi)))) -}}
 {{- $taint := dict "key" "nvidia.com/gpu" "operator" "Exists" "effect" "NoSchedule" -}}
 {{- $_ = set $worker "tolerations" (append $worker.tolerations $taint) -}}
 {{- end -}}

@@ -42,7 +42,7 @@ spec:
         minReplicas: {{ $least }}
         maxReplicas: {{ add $most $surge }}
         rayStartParams:
-          num-cpus: "1"  # Room for one replica, which uses all of the pod's processors.
+          num-cpus: {{ include "saltern.ranks" . | quote }}  # Room for one replica, which uses all of the pod's processors.
           object-store-memory: {{ include "saltern.objectStoreBytes" .Values.worker.sharedMemory }}
         template:
           {{- include "saltern.workerPod" . | nindent 10 }}

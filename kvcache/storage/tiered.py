@@ -44,8 +44,9 @@ class TieredStorage:
         fingerprint: str,
         device: torch.device | str = "cpu",
         on_finished: Callable[[], None] = lambda: None,
+        memory: PageMemory | None = None,
     ) -> None:
-        self.memory = PageMemory(plan, torch.device(device))
+        self.memory = memory or PageMemory(plan, torch.device(device))
         self.pages = self.memory.device_pages  # By group: uint8 [slots, page_bytes].
         self.load_bytes_per_s: dict[Tier, float] = {}
         self.disk: DiskFolder | None = None

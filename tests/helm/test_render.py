@@ -8,6 +8,7 @@ import ray
 import yaml
 from ray.serve.schema import ServeDeploySchema
 
+from cluster.app import bind_replicas
 from cluster.config import load_config
 from cluster.monitoring.metrics import exposition
 from cluster.transport import TRANSPORT_ENVIRONMENT
@@ -27,7 +28,7 @@ def test_serve_and_saltern_accept_what_is_rendered(file):
     head, worker = (pod["spec"]["containers"][0] for pod in pod_templates(rendered["RayService", "saltern"]))
 
     assert application.runtime_env["env_vars"] == TRANSPORT_ENVIRONMENT
-    assert (config.backend == "cuda") == ("nvidia.com/gpu" in worker["resources"]["limits"])
+    assert worker["resources"]["limits"].get("nvidia.com/gpu", 0) == config.ranks * (config.backend == "cuda")
     assert {tenant.api_key_env for tenant in config.tenants} <= {each["name"] for each in head["env"]}
     mounts = {each["name"]: each["mountPath"] for each in worker["volumeMounts"]}
     assert mounts.get("pages", "None") == str(config.kv_cache.disk_cache_path)
@@ -43,6 +44,18 @@ def test_the_defaults_are_one_gpu_worker_with_the_dockerfiles_tag_and_the_instal
     assert f"docker build -t {image} ." in (CHART.parent / "Dockerfile").read_text()
     assert [(group["minReplicas"], group["maxReplicas"]) for group in cluster["workerGroupSpecs"]] == [(1, 1)]
     assert (cluster["rayVersion"], cluster["authOptions"]) == (ray.__version__, {"mode": "token"})
+
+
+def test_a_pod_has_room_for_all_ranks_of_one_replica():
+    rendered = render(config={"tensor_parallel_size": 2, "context_parallel_size": 3, "replicas": 2})
+    (group,) = rendered["RayService", "saltern"]["spec"]["rayClusterConfig"]["workerGroupSpecs"]
+    config = load_config(overrides=serve_config(rendered)["applications"][0]["args"])
+    replica = bind_replicas(config, on_gpu=True)[0]._bound_deployment._replica_config
+
+    assert group["template"]["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] == 6
+    assert (group["replicas"], group["rayStartParams"]["num-cpus"]) == (2, "6")
+    assert replica.placement_group_bundles == [{"CPU": 1, "GPU": 1}] * 6
+    assert replica.placement_group_strategy == "STRICT_PACK"
 
 
 def test_scaling_changes_nothing_that_restarts_a_replica_or_a_pod():
@@ -70,6 +83,11 @@ def test_a_size_in_bytes_and_an_empty_section_survive_helm():
         ({"config": {"replicas": 0}}, "replicas"),
         ({"config": {"redis_url": "redis://:secret@127.0.0.1"}}, "redis_url"),
         ({"config": {"tenants": [{"name": "a", "api_key_env": "A"}]}}, "secrets.apiKeys"),
+        ({"config": {"tensor_parallel_size": 0}}, "tensor_parallel_size"),
+        (
+            {"config": {"context_parallel_size": 2, "kv_cache": {"connector": {"import_path": "a:b"}}}},
+            "connector needs",
+        ),
         ({"worker": {"gpus": 2}}, "gpus"),
         ({"autoscaling": {"minReplicas": 5}}, "autoscaling.maxReplicas"),
         ({"ingress": {"enabled": True}}, "ingress.host"),

@@ -1,6 +1,6 @@
 """Every backend as a test parameter, and how far each may be from transformers in float32."""
 
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import pytest
 import torch
@@ -25,7 +25,8 @@ def harness_on(backend, model, **settings):
         name = backend.removeprefix("emulated-")
         harness = Harness(model, name, **({"dtype": "float16"} if name == "cuda" else {}) | settings)
         harness.kernel_calls = calls
-        yield harness
+        with closing(harness.runner):
+            yield harness
 
 
 def assert_within(actual, expected, tolerance):

@@ -12,6 +12,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves
 
+from actors.ranks.mesh import Mesh
+
 FREE_BYTES = 1 << 30
 # What makes the host wait for a GPU, because it needs a value or a size.
 WAITING = {"item", "_local_scalar_dense", "is_nonzero", "nonzero", "equal", "masked_select", "_unique2"}
@@ -61,6 +63,15 @@ def kernel(function):
     return launch
 
 
+_sum_over_gloo = kernel(Mesh.sum)
+
+
+def sum_as_kernel(mesh, x):
+    """NCCL's sum is a kernel, which a graph holds like any other."""
+    _sum_over_gloo(mesh, x)
+    return x
+
+
 def emulate_cuda(monkeypatch, calls):
     @contextmanager
     def capturing(graph, pool, capture_error_mode):
@@ -83,3 +94,4 @@ def emulate_cuda(monkeypatch, calls):
     }.items():
         monkeypatch.setattr(torch.cuda, name, stand_in)
     monkeypatch.setattr("actors.backends.cuda.current_device", lambda: torch.device("cpu"))
+    monkeypatch.setattr(Mesh, "sum", sum_as_kernel)

@@ -6,6 +6,8 @@ It patches private names, which is why FlashInfer's version is pinned.
 
 import os
 from collections import Counter
+from importlib import import_module
+from itertools import pairwise
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,7 +15,7 @@ import torch
 
 from tests.model.cuda_stand_in import emulate_cuda, kernel
 
-NON_CAUSAL, CAUSAL, MULTI_ITEM = 0, 1, 3
+NON_CAUSAL, CAUSAL, CUSTOM, MULTI_ITEM = range(4)
 
 
 class Kernel:
@@ -27,13 +29,13 @@ class Kernel:
         self._indices = {}  # By wrapper. The real planner leaves them where a graph finds them.
 
     def plan(self, floats, ints, pinned, qo_indptr, kv_indptr, kv_lens, rows, spans, *settings):
-        query_heads, kv_heads, page_size, graph, head_dim, value_dim, _, window_left, *_ = settings
+        query_heads, kv_heads, page_size, graph, head_dim, value_dim, causal, window_left, *_ = settings
         self._calls["plan"] += 1
         assert floats.dtype == torch.uint8 and floats.numel() >= 128 << 20
         check_array(qo_indptr, torch.int32, spans + 1)
         check_array(kv_indptr, torch.int32, spans + 1)
         assert qo_indptr[0] == kv_indptr[0] == 0 and qo_indptr[-1] == rows
-        assert (qo_indptr.diff() > 0).all() and (qo_indptr.diff() <= kv_lens).all()
+        assert (qo_indptr.diff() > 0).all() and ((qo_indptr.diff() if causal else 1) <= kv_lens).all()
         assert head_dim == value_dim and head_dim in (64, 128, 256) and query_heads % kv_heads == 0
         assert f"use_swa_{window_left >= 0}" in self._name
         self._indices[ints.data_ptr()] = [qo_indptr.tolist(), kv_indptr.tolist()]
@@ -46,10 +48,24 @@ class Kernel:
 
     @kernel
     def paged_run(self, floats, ints, plan, q, k, v, qo_indptr, kv_indptr, slots, last_lens, out, *rest):
-        lse, mode, layout, window_left, _, custom_mask, _, _, prefixes, positions, longest, *rest = rest
+        (
+            lse,
+            mode,
+            layout,
+            window_left,
+            _,
+            custom_mask,
+            mask_starts,
+            _,
+            prefixes,
+            positions,
+            longest,
+            *rest,
+        ) = rest
         key_scales, value_scales, soft_cap, scale, _, _, positions_stride = rest
         self._calls["run"] += 1
-        assert (lse, custom_mask, key_scales, value_scales) == (None,) * 4
+        assert key_scales is value_scales is None and (custom_mask is not None) == (mode == CUSTOM)
+        assert lse is None or (lse.dtype, lse.shape) == (torch.float32, q.shape[:2])
         assert (layout, window_left, soft_cap) == (0, plan.window_left, 0)
         self._check_tensors(plan, q, k, v, out)
         spans = len(qo_indptr) - 1
@@ -60,7 +76,9 @@ class Kernel:
         check_array(last_lens, torch.int32, spans)
         assert slots.min() >= 0 and slots.max() < len(k)
         assert last_lens.min() >= 1 and last_lens.max() <= k.shape[1]
-        assert mode in (NON_CAUSAL, CAUSAL, MULTI_ITEM)
+        if mode == CUSTOM:
+            self._calls["masked run"] += 1
+            check_array(mask_starts, torch.int32, spans + 1)
         if mode == MULTI_ITEM:
             self._calls["multi-item run"] += 1
             check_array(prefixes, torch.uint32, spans)
@@ -72,8 +90,11 @@ class Kernel:
             table = slots[kv_indptr[span] : kv_indptr[span + 1]]
             length = (len(table) - 1) * k.shape[1] + int(last_lens[span])
             key = torch.arange(length)
-            query = key[length - len(q[rows]) :, None]
+            query = torch.arange(length - len(q[rows]), length)[:, None]
             visible = (key <= query) | (mode == NON_CAUSAL)
+            if mode == CUSTOM:
+                bits = np.unpackbits(custom_mask[mask_starts[span] :].numpy(), bitorder="little")
+                visible = torch.from_numpy(bits[: visible.numel()]).bool().view(visible.shape)
             if window_left >= 0:
                 visible &= key >= query - window_left
             if mode == MULTI_ITEM:
@@ -83,7 +104,9 @@ class Kernel:
                 reach = torch.cat([key[:prefix] + 1, own])[query]
                 visible &= (key < prefix) | (key > query - reach)
             keys, values = (pages[table].flatten(0, 1)[:length] for pages in (k, v))
-            out[rows] = attention(q[rows], keys, values, visible, scale)
+            out[rows], log_sums = attention(q[rows], keys, values, visible, scale)
+            if lse is not None:  # Nothing is promised for a row that sees no key.
+                lse[rows] = (log_sums / np.log(2)).nan_to_num(neginf=torch.nan)
 
     def _check_tensors(self, plan, q, k, v, out):
         short_name = {torch.float16: "f16", torch.bfloat16: "bf16"}[q.dtype]
@@ -96,7 +119,7 @@ class Kernel:
 
 
 class SmallKernels:
-    """The norm, RoPE and activation modules."""
+    """The norm, RoPE, activation and bit-packing modules."""
 
     @kernel
     def rmsnorm(self, out, x, weight, epsilon, pdl):
@@ -114,6 +137,12 @@ class SmallKernels:
         for x, out in (q, q_out), (k, k_out):
             turned = torch.complex(*x.float().chunk(2, dim=2)) * turns
             out.copy_(torch.cat([turned.real, turned.imag], dim=2))
+
+    def segment_packbits(self, bits, starts, packed_starts, order, packed):
+        assert bits.dtype == torch.bool and starts[-1] == len(bits)
+        for (start, end), at in zip(pairwise(starts), packed_starts, strict=False):
+            segment = torch.from_numpy(np.packbits(bits[start:end].numpy(), bitorder=order))
+            packed[at : at + len(segment)] = segment
 
     def silu_and_mul(self, out, x, pdl):
         self._gate(out, x, torch.nn.SiLU())
@@ -144,7 +173,8 @@ def check_array(tensor, dtype, length):
 def attention(queries, keys, values, visible, scale):
     keys, values = (x.float().repeat_interleave(queries.shape[1] // x.shape[1], 1) for x in (keys, values))
     scores = torch.einsum("qhd,khd->hqk", queries.float(), keys) * scale
-    return torch.einsum("hqk,khd->qhd", scores.masked_fill(~visible, -torch.inf).softmax(2), values)
+    scores.masked_fill_(~visible, -torch.inf)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(2), values), scores.logsumexp(2).T
 
 
 def lazy_zeros(*shape, zeros=torch.zeros, **options):
@@ -181,6 +211,8 @@ def emulate_gpu(monkeypatch):
     monkeypatch.setattr(norm, "get_norm_module", lambda: small_module("norm"))
     monkeypatch.setattr(rope, "get_rope_module", lambda: small_module("rope"))
     monkeypatch.setattr(activation, "get_act_and_mul_module", small_module)
+    packbits = import_module("flashinfer.quantization.packbits")  # The package has a function of that name.
+    monkeypatch.setattr(packbits, "get_quantization_module", lambda: small_module("bits"))
     monkeypatch.setattr(JitSpec, "build_and_load", lambda spec: Kernel(spec.name, calls))
     for wrappers in prefill, decode:
         monkeypatch.setattr(wrappers, "get_batch_prefill_module", module)

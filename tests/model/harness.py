@@ -8,7 +8,11 @@ from actors.config import EngineConfig
 from actors.models.checkpoint import Checkpoint
 from actors.runner import ModelRunner
 from actors.step import Labels, Span, Step
+from kvcache import MemoryPlan, Tier
 from kvcache.groups import StateGroup, WindowGroup, blocks_for
+from kvcache.quota import PoolPlan
+from kvcache.transfers import Copy, PageHeader
+from tests.model.thread_ranks import ThreadRank
 
 
 def random_tokens(count, seed=0, vocab_size=256):
@@ -22,29 +26,47 @@ class Harness:
         config = EngineConfig(
             model=str(model), backend=backend, kv_cache={"tokens_per_block": tokens_per_block}, **settings
         )
-        self.runner = ModelRunner(Checkpoint.open(config.model), config, threads=threads)
+        self.runner = ModelRunner(Checkpoint.open(config.model), config, threads=threads, launcher=ThreadRank)
         self.tokens_per_block = tokens_per_block
         self.groups = self.runner.layout.groups
-        sizes = [group.page_bytes for group in self.groups]
-        self.pools = [
-            torch.empty(slots, size, dtype=torch.uint8, device=self.runner.device) for size in sizes
+        self._shards = shards = config.context_parallel_size
+        self._slots = shards * slots - bool(graph_rows)
+        pools = [
+            PoolPlan((index,), group.page_bytes, {Tier.DEVICE: shards * slots})
+            for index, group in enumerate(self.groups)
         ]
+        self._memory = self.runner.allocate(
+            MemoryPlan(self.groups, tokens_per_block, 0, 0, pools, shards=shards)
+        )
+        self.pools = self._memory.device_pages
         self.runner.attach(self.pools, graph_rows)
-        self._slots = slots - bool(graph_rows)
         self.clear()
 
     def clear(self):
-        for pool in self.pools:
-            pool.fill_(0xFF)  # NaN in every float format.
-        self._free = [
+        for index, (group, pool) in enumerate(zip(self.groups, self.pools, strict=True)):
+            ones = memoryview(bytearray(b"\xff" * group.page_bytes))  # NaN in every float format.
+            header = PageHeader(index, b"", b"", None, None)
+            copies = [
+                Copy(header._replace(shard=slot % self._shards), None, 0, Tier.DEVICE, slot, ones)
+                for slot in range(len(pool) * self._shards)
+            ]
+            self._memory.copy(copies, None)
+        orders = [
             random.Random(seed).sample(range(self._slots), self._slots) for seed in range(len(self.pools))
+        ]
+        self._free = [
+            [[slot for slot in order if slot % self._shards == shard] for shard in range(self._shards)]
+            for order in orders
         ]
 
     def tables(self, tokens):
         """Page tables with room for this many tokens."""
         blocks = blocks_for(tokens, self.tokens_per_block)
         return [
-            [free.pop() for _ in range(1 if isinstance(group, StateGroup) else blocks)]
+            [
+                free[block % self._shards].pop()
+                for block in range(1 if isinstance(group, StateGroup) else blocks)
+            ]
             for group, free in zip(self.groups, self._free, strict=True)
         ]
 

@@ -233,4 +233,4 @@ def test_the_kernels_are_the_default_without_a_gpu(model, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr("actors.runner.usable_cpus", lambda: 3)
     runners = [Harness(model, "auto", threads=threads).runner for threads in (None, 2, 64)]
-    assert [runner._ops._kernels.threads for runner in runners] == [3, 2, 3]
+    assert [runner._shard.ops._kernels.threads for runner in runners] == [3, 2, 3]

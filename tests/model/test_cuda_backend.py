@@ -107,7 +107,7 @@ def test_the_stand_in_catches(model, monkeypatch, mistake):
 
     with harness_on("emulated-cuda", model) as harness:
         score()
-        wrapper = harness.runner._ops._wrappers[0][Kind.PACKED]
+        wrapper = harness.runner._shard.ops._wrappers[0][Kind.PACKED]
         plan = wrapper.plan
         monkeypatch.setattr(wrapper, "plan", mistaken_plan)
         with pytest.raises((AssertionError, ValueError)):

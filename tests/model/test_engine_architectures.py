@@ -1,4 +1,4 @@
-"""Every architecture through the whole engine, against transformers in float32."""
+"""Every architecture through the whole engine, on one rank and on several, against transformers in float32."""
 
 import asyncio
 import re
@@ -25,16 +25,21 @@ from tests.model.checkpoints import (
     transformers_model,
 )
 from tests.model.harness import random_tokens
+from tests.model.thread_ranks import ThreadRank
 
 BLOCK_TOKENS = 8
 TOLERANCE = 1e-3
+# With the tensor and the context parallel size.
+CASES = [*((name, 1, 1) for name in ARCHITECTURES), ("qwen2", 2, 1), ("mistral", 1, 3), ("gemma3_text", 2, 2)]
 
 
-def start(model, max_batch_size=4, **cache):
+def start(model, max_batch_size=4, ranks=(1, 1), **cache):
     """Its step budget cuts every longer prompt into chunks, which end inside blocks."""
     cache = {"tokens_per_block": BLOCK_TOKENS, "max_tokens": 1024} | cache
     limits = {"max_seq_len": 256, "max_num_tokens": 29, "max_batch_size": max_batch_size}
-    return closing(EngineCore(EngineConfig(model=str(model), backend="cpu", kv_cache=cache, **limits)))
+    limits["tensor_parallel_size"], limits["context_parallel_size"] = ranks
+    config = EngineConfig(model=str(model), backend="cpu", kv_cache=cache, **limits)
+    return closing(EngineCore(config, launcher=ThreadRank))
 
 
 async def updates(engine, request):
@@ -76,14 +81,24 @@ async def check_beams(engine, model, request):
     return update
 
 
-@pytest.fixture(scope="module", params=ARCHITECTURES)
-def model(request, tmp_path_factory):
-    return tiny_architecture(request.param, tmp_path_factory.mktemp(request.param))
+@pytest.fixture(scope="module", params=CASES, ids=lambda case: "{}-{}x{}".format(*case))
+def case(request):
+    return request.param
 
 
 @pytest.fixture(scope="module")
-def engine(model):
-    with start(model) as engine:
+def ranks(case):
+    return case[1:]
+
+
+@pytest.fixture(scope="module")
+def model(case, tmp_path_factory):
+    return tiny_architecture(case[0], tmp_path_factory.mktemp(case[0]))
+
+
+@pytest.fixture(scope="module")
+def engine(model, ranks):
+    with start(model, ranks=ranks) as engine:
         yield engine
 
 
@@ -105,18 +120,18 @@ async def test_a_batch_of_prompts(engine, model):
     )
 
 
-async def test_after_a_trip_through_host_and_disk(model, tmp_path):
+async def test_after_a_trip_through_host_and_disk(model, ranks, tmp_path):
     prompt = random_tokens(70, seed=1)
     disk = {"max_tokens": 320, "disk_cache_size": "64MiB", "disk_cache_path": tmp_path}
-    with start(model, 1, host_cache_size="32MiB", **disk) as engine:
+    with start(model, 1, ranks, host_cache_size="32MiB", **disk) as engine:
         only_windows = all(isinstance(group, WindowGroup) for group in engine.plan.groups)
         moved_tokens = WINDOW_TOKENS - BLOCK_TOKENS if only_windows else 64
         await generate(engine, model, prompt)
-        for seed in range(2, 10):
+        for seed in range(2, 14):
             await updates(engine, GenerateRequest(random_tokens(100, seed), 1))
         _, report = await generate(engine, model, prompt)
         assert report.cached_tokens >= 64 and report.hit_tokens["host"] >= moved_tokens
-    with start(model, 1, **disk) as engine:
+    with start(model, 1, ranks, **disk) as engine:
         _, report = await generate(engine, model, prompt)
         assert report.cached_tokens >= 64 and report.hit_tokens["disk"] >= moved_tokens
 

@@ -113,7 +113,7 @@ def steps_with_every_setting(harness):
 
 def test_a_launch_builds_nothing_and_reads_no_value_back(llama, monkeypatch):
     with harness_on("emulated-cuda", llama, graph_rows=4) as harness:
-        ops, before = harness.runner._ops, harness.kernel_calls.copy()
+        ops, before = harness.runner._shard.ops, harness.kernel_calls.copy()
         monkeypatch.setattr(ops, "plan", kernel(ops.plan))  # It reads values, but of the host's own arrays.
         for step in steps_with_every_setting(harness):
             with NoWaiting():

@@ -118,8 +118,8 @@ def test_positions_and_masks_are_built_once_for_all_layers(tmp_path, monkeypatch
         ) as harness:
             harness.kernel_calls.clear()
             count(Batch, "of")
-            count(harness.runner._ops, "_item_mask")
-            count(harness.runner._ops, "_upload")
+            count(harness.runner._shard.ops, "_item_mask")
+            count(harness.runner._shard.ops, "_upload")
             harness.run(*mixed_step(harness)[1])
             # Positions, slots and places, a page table for each kind of span, and the mask's three arrays.
             assert built == {"of": 1, "_item_mask": 1, "_upload": 9}
@@ -138,9 +138,11 @@ def test_only_the_logits_that_are_read_are_computed(tmp_path, monkeypatch, apply
     with harness_on("cpu", tiny_llama(tmp_path, vocab_size=300)) as harness:
         (span,) = packed_spans([1] * 9, [[2] * 5] * 3, harness.tables(24), 0, 99, apply_softmax)
         harness.run(span)  # From here on the layers are replayed, and only the head calls `linear`.
-        products, linear = [], harness.runner._ops.linear
+        products, linear = [], harness.runner._shard.ops.linear
         monkeypatch.setattr(
-            harness.runner._ops, "linear", lambda x, m: products.append((len(x), m.outputs)) or linear(x, m)
+            harness.runner._shard.ops,
+            "linear",
+            lambda x, m: products.append((len(x), m.outputs)) or linear(x, m),
         )
         harness.run(span)
     assert products == [(3, columns)]

@@ -30,7 +30,7 @@ def test_sharing_changes_no_bit_and_spreads_no_nan(tmp_path, name, heads, head_d
     spans.append(harness.span(random_tokens(5), 0, harness.tables(5)))
 
     together = harness.run(*spans)
-    tiles = torch.from_numpy(harness.runner._ops._planned[1][0][0])
+    tiles = torch.from_numpy(harness.runner._shard.ops._planned[1][0][0])
     assert tiles[tiles[:, 3] > 0, 1].sum() >= 8 * heads // 2  # Most of the rows did share a tile.
     assert [result.error is not None for result in together] == [span is broken for span in spans]
     for span, result in zip(spans, together, strict=True):

@@ -86,6 +86,18 @@ def test_plan_prints_every_tier(tmp_path, tiny_model):
     assert re.search(r"host\W+32\W+1\.0 MiB", result.output)
 
 
+def test_plan_prints_each_ranks_part_and_how_many_gpus_a_host_needs(tmp_path, tiny_model):
+    (config := tmp_path / "c.yaml").write_text(
+        "{backend: cuda, tensor_parallel_size: 2, kv_cache: {max_tokens: 4096}}"
+    )
+    plan = ["plan", tiny_model, "--config", str(config)]
+    output = CliRunner().invoke(app, [*plan, "--context-parallel-size", "2"]).output
+    assert "4 GPUs on one host" in output
+    assert re.search(r"device\W+256\W+4\.0 MiB\W+1\.0 MiB", output), output
+    refused = CliRunner().invoke(app, [*plan, "--tensor-parallel-size", "3"])
+    assert refused.exit_code == 2 and "set it to 1, 2 or 4" in refused.output
+
+
 def test_bench_compares_two_servers(server):
     workloads = ["--workload", "decode", "--workload", "score", "--runs", "1", "--json"]
     result = CliRunner().invoke(

@@ -146,7 +146,7 @@ async def wanted_from_a(engines, name):
     tokens = prompt(name, 4 * BLOCK + 1)
     expected, _ = await answer(engines["a"], tokens)
     chain = Chain(namespace_key(engines["a"].info.fingerprint), BLOCK, tokens)
-    return tokens, expected, PeerFetch("a", chain.root, chain.keys)
+    return tokens, expected, PeerFetch("a", chain.keys)
 
 
 async def test_a_beam_search_starts_over_on_another_replica(dispatcher, wire, engines):

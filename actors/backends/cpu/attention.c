@@ -18,6 +18,7 @@ struct work {
     int shared_keys, own_start;  // The keys are the offsets [0, shared_keys), then those from own_start.
     int common_keys;             // Every query sees the first so many.
     ints shared_ends[2], own_starts[2], offsets[2];
+    floats bests[2], totals[2];  // Each query's highest score, and the sum of its weights.
     int64_t value_distance;  // From a key to its value, in floats.
     const float **keys;      // Padded with the last, so that loops may read past it.
     floats *queries;         // [dim][width]
@@ -43,8 +44,8 @@ INLINE void score(const struct work *work, int width, int count) {
     }
 }
 
-// Turns vector `w` of the scores into weights, and returns their total.
-static floats weigh(const struct work *work, int w) {
+// Turns vector `w` of the scores into weights.
+static void weigh(struct work *work, int w) {
     floats *scores = work->scores + w, best = splat(-INFINITY), total = splat(0);
     int64_t width = work->width, end = work->key_count * width;
     for (int i = work->common_keys; i < work->key_count; i++) {
@@ -54,7 +55,8 @@ static floats weigh(const struct work *work, int w) {
     }
     for (int64_t i = 0; i < end; i += width) best = maximum(scores[i], best);
     for (int64_t i = 0; i < end; i += width) total += scores[i] = exponential(scores[i] - best);
-    return total;
+    work->bests[w] = best;
+    work->totals[w] = total;
 }
 
 // Adds `dims` dimensions, from `d` on, of a run of values to the outputs of `count` queries.
@@ -169,12 +171,24 @@ static void gather_queries(const struct work *work, const struct op *op, struct 
     }
 }
 
+// Only where blocks are dealt over ranks can a query see no key. Its output is then made zero.
+static void report_log_sums(const struct work *work, const struct op *op, struct tile tile, int head) {
+    int dim = work->dim;
+    for (int query = 0; query < tile.queries; query++) {
+        int64_t at = query_at(op->group, head, tile.first_query + query, op->outputs);
+        float best = work->bests[query / LANES][query % LANES], total = work->totals[query / LANES][query % LANES];
+        int blind = !work->key_count || best == -INFINITY;
+        op->log_sums[at / dim] = blind ? -INFINITY : best + logf(total);
+        if (blind) memset(op->out + at, 0, dim * sizeof(float));
+    }
+}
+
 static void attention_task(const void *job, int task, int thread) {
     const struct op *op = job;
     const struct group *group = op->group;
     struct tile tile = group->tiles[task % group->tile_count];
     int head = task / group->tile_count, dim = group->head_dim;
-    floats *scratch = (floats *)(group->scratch + thread * group->scratch_floats), totals[2];
+    floats *scratch = (floats *)(group->scratch + thread * group->scratch_floats);
     struct work work = {
         .dim = dim,
         .width = divide_up(tile.queries, LANES),
@@ -185,13 +199,17 @@ static void attention_task(const void *job, int task, int thread) {
     };
     if (tile.prefix_keys) find_keys_behind_prefix(&work, op, tile, head);
     else find_keys(&work, op, tile, head);
+    if (!work.key_count) {
+        report_log_sums(&work, op, tile, head);
+        return;
+    }
     for (int i = 0; i < VALUE_RUN; i++) work.keys[work.key_count + i] = work.keys[work.key_count - 1];
     work.scores = (floats *)work.keys + 2 * divide_up(work.key_count + VALUE_RUN, LANES);
 
     gather_queries(&work, op, tile, head);
     if (work.width == 1) score(&work, 1, SCORE_KEYS);
     else score(&work, 2, 6);
-    for (int w = 0; w < work.width; w++) totals[w] = weigh(&work, w);
+    for (int w = 0; w < work.width; w++) weigh(&work, w);
     memset(work.outputs, 0, divide_up(dim, PANEL) * PANEL * 2 * sizeof(floats));
     if (tile.prefix_keys) mix_behind_prefix(&work, tile, group->query_heads / group->kv_heads);
     else mix(&work, (struct range){0, work.key_count}, (struct range){0, tile.queries});
@@ -199,9 +217,10 @@ static void attention_task(const void *job, int task, int thread) {
         float *out = op->out + query_at(group, head, tile.first_query + query, op->outputs);
         for (int d = 0; d < dim; d += LANES) {
             floats sum = work.outputs[2 * (d - d % PANEL + query) + d % PANEL / LANES];
-            store_some(out + d, sum / totals[query / LANES][query % LANES], dim - d);
+            store_some(out + d, sum / work.totals[query / LANES][query % LANES], dim - d);
         }
     }
+    if (op->log_sums) report_log_sums(&work, op, tile, head);
 }
 
 // What one thread needs for a sequence of `keys` tokens: queries or outputs, key addresses, and scores.

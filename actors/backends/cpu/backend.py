@@ -21,7 +21,11 @@ class CpuBackend:
     device = torch.device("cpu")
     dtype = torch.float32
 
-    def __init__(self, groups: Groups, tokens_per_block: int, kernels: Kernels) -> None:
+    def __init__(
+        self, groups: Groups, tokens_per_block: int, kernels: Kernels, *, replays: bool = True
+    ) -> None:
+        """It cannot replay a model that talks to other ranks between two operations."""
+        self._replays = replays
         self._kernels = kernels
         self._shapes = groups.attention
         self._tokens_per_block = tokens_per_block
@@ -89,7 +93,7 @@ class CpuBackend:
             self._kernels.run(replay.ops, rows)
             return replay.result[:rows]
 
-        return captured
+        return captured if self._replays else forward
 
     def rows(self, matrix: Matrix, indices: Tensor) -> Tensor:
         assert indices.dtype == torch.int32
@@ -119,13 +123,18 @@ class CpuBackend:
             Op(OpKind.ROTATE, outputs=qkv.shape[1], weight=table.data_ptr(), group=address), qkv, qkv
         )
 
-    def attend(self, qkv: Tensor, group: int, layer: int) -> Tensor:
+    def attend(self, qkv: Tensor, group: int, layer: int, log_sums: Tensor | None = None) -> Tensor:
         own = self._groups[group]
         out = self._new(qkv, own.query_heads * own.head_dim)
         for kind in OpKind.STORE, OpKind.ATTEND:
             op = Op(kind, inputs=qkv.shape[1], outputs=out.shape[1], layer=layer, group=ctypes.addressof(own))
+            op.log_sums = _address(log_sums)
             self._submit(op, qkv, out)
         return out
+
+    def attend_part(self, qkv: Tensor, group: int, layer: int) -> tuple[Tensor, Tensor]:
+        log_sums = self._new(qkv, self._groups[group].query_heads)
+        return self.attend(qkv, group, layer, log_sums), log_sums
 
     def mix(self, projected: Tensor, mixer: Mixer, layer: int) -> Tensor:
         assert self._mamba is not None

@@ -50,6 +50,7 @@ struct op {
     float *out;     // [rows][outputs]
     const void *weight;
     const float *bias, *residual;  // Either may be null.
+    float *log_sums;               // [rows][query_heads], if attention is to give the log-sum-exp of its scores.
     const struct group *group;
     const struct mamba *mamba;
 };

@@ -44,7 +44,10 @@ class Op(ctypes.Structure):
         *((name, c_int32) for name in ("kind", "weight_type", "inputs", "outputs", "layer", "activation")),
         *((name, c_int32) for name in ("parts", "part_size")),
         *((name, c_float) for name in ("epsilon", "scale")),
-        *((name, c_void_p) for name in ("x", "out", "weight", "bias", "residual", "group", "mamba")),
+        *(
+            (name, c_void_p)
+            for name in ("x", "out", "weight", "bias", "residual", "log_sums", "group", "mamba")
+        ),
     )
 
 

@@ -55,6 +55,7 @@ static void rotate(const struct op *op, int64_t row) {
 
 static void store_in_page(const struct op *op, int64_t row) {
     const struct group *group = op->group;
+    if (group->blocks[row] < 0) return;
     int64_t size = group->kv_heads * group->head_dim;
     const float *from = (const float *)op->x + row * op->inputs + group->query_heads * group->head_dim;
     float *to = keys_at(op, group->table[group->blocks[row]], group->offsets[row] % group->tokens_per_block);

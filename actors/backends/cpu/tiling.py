@@ -15,7 +15,8 @@ def tile(
     """[tiles, 4], and the most keys that any of them lists."""
     size, per_row = 2 * lanes, group.query_heads // group.kv_heads
     starts, origins = (batch.row_starts * per_row).tolist(), table.origins.tolist()
-    decodes = 0 if group.window_tokens else bisect_left(batch.spans, Kind.PREFILL, key=Kind.of)
+    may_share = not group.window_tokens and batch.stored is None
+    decodes = bisect_left(batch.spans, Kind.PREFILL, key=Kind.of) if may_share else 0
     most_rows = min(size // per_row, decodes * group.kv_heads // threads)  # Every thread gets a task.
 
     tiles, most_keys, alone = [], int(batch.offsets.max()) + 1, dict.fromkeys(range(len(origins)))

@@ -13,8 +13,8 @@ from actors.backends.interface import Backend
 from actors.backends.staging import upload
 from actors.models.checkpoint import Checkpoint, ModelError
 from actors.models.generic.inspection import check_attention, logit_scale_and_cap
+from actors.models.layers import Head
 from actors.models.layout import ModelLayout
-from actors.models.readout import Head
 from actors.step import Span
 from kvcache.groups import blocks_for
 

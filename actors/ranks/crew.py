@@ -1,0 +1,166 @@
+"""The leader's hold on the other ranks: it starts them, tells them what to do, watches them and ends them."""
+
+import json
+import logging
+import selectors
+import shutil
+import socket
+import tempfile
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from actors.config import EngineConfig
+from actors.ranks.channel import ORDERS, SOCKET, Channel, Link, encode
+from actors.ranks.launching import Launcher, RankProcess
+from actors.ranks.mesh import Mesh
+from actors.requests import UnavailableError
+
+logger = logging.getLogger(__name__)
+
+_POLL_S = 0.2
+_LAST_WORDS_S = 1.0
+_LONGEST_PARENT = 64  # A socket's path ends at 103 characters.
+
+
+class Crew:
+    """No rank can be replaced alone, since each holds part of every sequence. Any failure ends them all."""
+
+    def __init__(self, config: EngineConfig, mesh: Mesh, threads: int, launch: Launcher) -> None:
+        """Returns at once, so that the leader loads its weights while the others load theirs."""
+        self.links: list[Link] = []  # These and the next, of rank 1 onward.
+        self.pids: list[int] = []
+        self.on_failure: Callable[[UnavailableError], None] = lambda error: None
+        self._config = config
+        self._mesh = mesh
+        self._failure: str | None = None
+        self._failed = threading.Event()
+        self._ending = threading.Lock()
+        self._silence_s = config.step_timeout_s  # Importing torch can hold the GIL for long.
+        self._processes: list[RankProcess] = []
+        parent = tempfile.gettempdir()
+        self._folder = Path(
+            tempfile.mkdtemp(
+                prefix="saltern-ranks-", dir=parent if len(parent) <= _LONGEST_PARENT else "/tmp"
+            )
+        )
+        self._listener = socket.socket(socket.AF_UNIX)
+        try:
+            self._listener.bind(str(self._folder / SOCKET))
+            self._listener.listen(len(Link._fields) * config.ranks)
+            orders = {"config": config.model_dump(mode="json", exclude_unset=True), "threads": threads}
+            (self._folder / ORDERS).write_text(json.dumps(orders))
+            for rank in range(1, config.ranks):
+                self._processes.append(launch(self._folder, rank))
+        except BaseException:
+            self.close()
+            raise
+
+    def assemble(self, connect: Callable[[Path], None]) -> None:
+        """Wait until every rank has its weights, and then have all of them `connect` in one folder."""
+        self.links = self._accept()
+        threading.Thread(target=self._watch, name="saltern-ranks", daemon=True).start()
+        with self.fatal():
+            self.pids = [link.calls.receive() for link in self.links]
+        for link in self.links:
+            for channel in link:
+                channel.socket.settimeout(self._config.step_timeout_s)
+        with self.together("connect", self._folder):
+            connect(self._folder)
+        self._silence_s = self._config.rank_timeout_s
+        self._stop_listening()
+
+    @contextmanager
+    def together(self, method: str, *arguments: object) -> Iterator[None]:
+        """The followers run `method` while the leader runs the block. They meet only in the mesh."""
+        message = encode((method, arguments))
+        with self.fatal():
+            for link in self.links:
+                link.calls.socket.sendall(message)
+            yield
+
+    @contextmanager
+    def fatal(self) -> Iterator[None]:
+        """For work that leaves the ranks out of step with one another if it stops halfway."""
+        self.check()
+        try:
+            yield
+        except Exception as error:
+            if not self._failed.wait(_LAST_WORDS_S):  # A follower may be about to say why.
+                self._fail(f"rank 0 has failed ({type(error).__name__}: {error})")
+            raise UnavailableError(self._failure) from error
+
+    def check(self) -> None:
+        if self._failure is not None:
+            raise UnavailableError(self._failure)
+
+    def close(self) -> None:
+        self._end("the ranks have stopped")
+        self._stop_listening()
+
+    def _accept(self) -> list[Link]:
+        channels: defaultdict[int, dict[str, Channel]] = defaultdict(dict)
+        ranks = range(1, self._config.ranks)
+        deadline = time.monotonic() + self._silence_s
+        self._listener.settimeout(_POLL_S)
+        while missing := [rank for rank in ranks if len(channels[rank]) < len(Link._fields)]:
+            try:
+                channel = Channel(self._listener.accept()[0])
+                rank, name = channel.receive()
+                channels[rank][name] = channel
+            except OSError:
+                if exited := [rank for rank in missing if self._processes[rank - 1].exited()]:
+                    raise UnavailableError(f"rank {exited[0]} exited as it started") from None
+                if time.monotonic() > deadline:
+                    raise UnavailableError(f"rank {missing[0]} did not start within step_timeout_s") from None
+        return [Link(**channels[rank]) for rank in ranks]
+
+    def _watch(self) -> None:
+        with selectors.DefaultSelector() as selector:
+            for rank, link in enumerate(self.links, 1):
+                selector.register(link.pulse.socket, selectors.EVENT_READ, rank)
+            heard = dict.fromkeys(range(1, self._config.ranks), time.monotonic())
+            while self._failure is None:
+                now = (
+                    time.monotonic()
+                )  # Before the look, or a pause of this process would count against them.
+                for key, _ in selector.select(_POLL_S):
+                    heard[key.data] = time.monotonic()
+                    self._listen_to(key.data)
+                if now - heard[rank := min(heard, key=heard.__getitem__)] > self._silence_s:
+                    self._fail(f"rank {rank} has been silent for {self._silence_s:g} s")
+
+    def _listen_to(self, rank: int) -> None:
+        try:
+            if complaint := self.links[rank - 1].pulse.receive():
+                self._fail(f"rank {rank} has failed ({complaint})")
+        except OSError:
+            self._fail(f"rank {rank} has exited")
+
+    def _fail(self, reason: str) -> None:
+        reason = " ".join(reason.split())
+        if self._end(reason):
+            logger.error("The replica cannot go on: %s.", reason)
+            self.on_failure(UnavailableError(reason))
+
+    def _end(self, reason: str) -> bool:
+        """False if that has been done already."""
+        with self._ending:
+            if self._failure is not None:
+                return False
+            self._failure = reason  # First, since an aborted step may end as if it had succeeded.
+            self._failed.set()
+            for process in self._processes:  # This is what wakes a leader that waits in gloo.
+                process.kill()
+            for link in self.links:
+                for channel in link:
+                    channel.hang_up()
+            self._mesh.abort()
+        return True
+
+    def _stop_listening(self) -> None:
+        self._listener.close()
+        shutil.rmtree(self._folder, ignore_errors=True)

@@ -1,0 +1,131 @@
+"""Models divided over ranks, on every backend, against transformers in float32."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from actors.config import EngineConfig
+from actors.models.checkpoint import Checkpoint, ModelError
+from actors.models.fingerprint import fingerprint
+from actors.models.layout import ModelLayout
+from actors.requests import Sampling
+from actors.step import Draw, Labels, Packing, PageCopy, Span, Step
+from tests.model.backends import TINY_TOLERANCE, assert_within, harness_on
+from tests.model.checkpoints import reference_greedy, reference_logits, tiny_architecture, tiny_llama
+from tests.model.harness import logprobs_of, random_tokens
+
+BACKENDS = ["reference", "cpu", "emulated-cuda"]
+BLOCK_TOKENS = 5
+
+
+def sizes(tensor, context):
+    return {"tensor_parallel_size": tensor, "context_parallel_size": context}
+
+
+def ranks_on(backend, model, tensor, context, **settings):
+    return harness_on(
+        backend, model, tokens_per_block=BLOCK_TOKENS, slots=48, **sizes(tensor, context), **settings
+    )
+
+
+def layout_of(model, tensor, context, rank=0):
+    return ModelLayout.of(Checkpoint.open(str(model)), EngineConfig(**sizes(tensor, context)), rank)
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    """Nothing in it divides evenly but the heads, and every projection has a bias."""
+    settings = {"attention_bias": True, "mlp_bias": True, "intermediate_size": 101}
+    return tiny_llama(tmp_path_factory.mktemp("llama"), **settings)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(
+    ("name", "tensor", "context"),
+    [("llama", 4, 1), ("llama", 1, 3), ("qwen3", 2, 1), ("qwen2", 1, 2), ("gemma3_text", 2, 2)],
+)
+def test_logits_of_chunks_that_end_anywhere_and_of_decoding(backend, name, tensor, context, llama, tmp_path):
+    model = llama if name == "llama" else tiny_architecture(name, tmp_path, tie_word_embeddings=context == 2)
+    tokens = random_tokens(90, vocab_size=265)
+    with ranks_on(backend, model, tensor, context) as harness:
+        actual = harness.logprobs(tokens, [1, 2, 1, 1, 1, 4, 3, 41, 1, 1, 33, 1])
+    assert_within(actual, reference_logits(model, tokens).log_softmax(1), TINY_TOLERANCE[backend])
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_one_step_of_every_kind_of_span_over_dealt_blocks(backend, llama):
+    old, new, query = (random_tokens(count, seed=count) for count in (23, 12, 7))
+    items, labels = [random_tokens(count, seed=count) for count in (1, 13, 2, 4)], [264, 0, 131]
+    packed = query + [token for item in items for token in item]
+    packing = Packing(len(query), [at + 1 for item in items for at in range(len(item))])
+    with ranks_on(backend, llama, 2, 2) as harness:
+        (table,), (fork,) = harness.tables(25), harness.tables(25)
+        harness.run(harness.span(old[:18], 0, [table]))
+        scoring = Span(
+            packed, 0, harness.tables(27), labels=Labels([7, 20, 22, 26], labels, True), packing=packing
+        )
+        forked, decoded, short, fresh, scored = harness.run(
+            harness.span(old[17:], 17, [table[:3] + fork[3:]]),
+            harness.span(old[18:19], 18, [table]),
+            harness.span(new[:1], 0, harness.tables(1)),
+            harness.span(new, 0, harness.tables(12)),
+            scoring,
+            copies=[PageCopy(0, table[3], fork[3])],
+        )
+    whole, other = (reference_logits(llama, tokens).log_softmax(1) for tokens in (old, new))
+    for result, wanted in (forked, whole[17:]), (decoded, whole[18:19]), (short, other[:1]), (fresh, other):
+        assert_within(logprobs_of(result), wanted, TINY_TOLERANCE[backend])
+    alone = torch.stack([reference_logits(llama, query + item)[-1, labels] for item in items])
+    assert_within(logprobs_of(scored), alone.log_softmax(1), TINY_TOLERANCE[backend])
+
+
+@pytest.mark.parametrize(("tensor", "context"), [(2, 1), (1, 2)])
+def test_on_a_gpu_all_ranks_warm_up_and_take_a_token_that_is_still_being_drawn(llama, tensor, context):
+    prompt, greedy = random_tokens(9), Sampling(temperature=0)
+    with ranks_on("emulated-cuda", llama, tensor, context, graph_rows=2 * (context == 1)) as harness:
+        runner, tables = harness.runner, harness.tables(15)
+        steps = [runner.launch(Step([Span(prompt, 0, tables, Draw(greedy, prompt, 9))]))]
+        for at in range(9, 13):
+            span = Span([0], at, tables, Draw(greedy, prompt, 9, unseen=at - 8), token_from=0)
+            steps.append(runner.launch(Step([span])))
+        assert [finish()[0].token for finish in steps] == reference_greedy(llama, prompt, 5)
+        assert bool(harness.kernel_calls["replay"]) == (context == 1)
+        assert bool(harness.kernel_calls["masked run"]) == (context == 2)
+
+        runner._shard.pages = ()
+        assert runner.free_device_bytes(32, 2) > 0
+
+
+def test_a_bad_step_is_refused_before_any_rank_begins_it(llama):
+    tokens = random_tokens(12)
+    with ranks_on("cpu", llama, 1, 2) as harness:
+        good = harness.span(tokens, 0, harness.tables(12))
+        with pytest.raises(ValueError, match="a token outside"):
+            harness.run(replace(good, tokens=[265] * 12))
+        with pytest.raises(ValueError, match="a slot of another rank"):
+            harness.run(replace(good, page_tables=[[1, 3, 5]]))
+        actual = logprobs_of(*harness.run(good))
+    assert_within(actual, reference_logits(llama, tokens).log_softmax(1), TINY_TOLERANCE["cpu"])
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor", "context", "advice"),
+    [
+        ("llama", 3, 1, "4 query heads and 2 KV heads do not divide .* set it to 1, 2 or 4$"),
+        ("llama", 2, 3, "set it to at most 2$"),
+        ("granitemoehybrid", 1, 2, "granitemoehybrid has no sharding; set .* to 1$"),
+        ("qwen3_moe", 2, 1, "qwen3_moe has no sharding; set .* to 1$"),
+    ],
+)
+def test_what_cannot_be_divided_is_refused_with_what_can(name, tensor, context, advice, tmp_path):
+    with pytest.raises(ModelError, match=advice):
+        layout_of(tiny_architecture(name, tmp_path), tensor, context)
+
+
+def test_every_sharding_has_its_own_fingerprint_and_one_rank_keeps_that_of_stored_pages(llama):
+    one, *others = (
+        fingerprint(layout_of(llama, *ranks), "weights") for ranks in [(1, 1), (2, 1), (1, 2), (2, 2), (4, 1)]
+    )
+    assert len({one, *others}) == 5
+    assert one == "49fdb8628e238cbf4362ef28f717e219"

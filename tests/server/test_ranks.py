@@ -1,0 +1,131 @@
+"""`saltern serve` with replicas of several processes, joined by gloo, against one rank."""
+
+import ipaddress
+import os
+import signal
+
+import psutil
+import pytest
+import torch
+
+from actors import Engine
+from cluster.local.processes import is_alive
+from tests.model.backends import assert_within
+from tests.model.checkpoints import VOCAB_SIZE
+from tests.server.client import BLOCK, Answer, Client, at_once, eventually, prompt, retained, steady_load
+
+TOLERANCE = 1e-4  # In the logprob of any token of the vocabulary.
+LABELS = list(range(VOCAB_SIZE))
+KEPT = prompt("kept", 5 * BLOCK + 3)
+
+
+@pytest.fixture(scope="module")
+def one_rank(small_model):
+    with Engine(small_model) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="module")
+def tiers(tmp_path_factory):
+    """All servers here have one disk tier."""
+    disk = {"disk_cache_size": "64MiB", "disk_cache_path": str(tmp_path_factory.mktemp("pages"))}
+    return {"max_tokens": 2048, "host_cache_size": "2MiB", "eviction": "lru", **disk}
+
+
+def check_logits(client, one_rank, query, **fields):
+    """Returns the tokens that were hit in each tier."""
+    items = [[], prompt("item", 1), prompt("item", 2 * BLOCK + 1)]
+    reply = client.post("/v1/score", {"query": query, "items": items, "label_token_ids": LABELS, **fields})
+    wanted = one_rank.score(query, items, LABELS, cache_store=False).scores
+    assert_within(torch.tensor(reply["scores"]).log(), torch.tensor(wanted).log(), TOLERANCE)
+    return {tier: tokens for tier, tokens in reply["kv_cache"]["hit_tokens"].items() if tokens}
+
+
+def check_cold_and_warm(client, one_rank):
+    assert check_logits(client, one_rank, KEPT, **retained(90)) == {}
+    eventually(lambda: client.tiers(KEPT))
+    assert check_logits(client, one_rank, KEPT) == {"device": len(KEPT) - 1}
+    assert check_logits(client, one_rank, KEPT, cache_salt="another") == {}
+
+    tokens, greedy = prompt("decoded", 21), {"temperature": 0, "ignore_eos": True}
+    (wanted,) = one_rank.generate(tokens, max_tokens=40, logprobs=0, cache_store=False, **greedy).choices
+    for cached in 0, len(tokens) - 1:
+        reply = client.post("/v1/completions", client.body(tokens, 40, logprobs=0))
+        assert (Answer.of([reply]).text, Answer.of([reply]).cached) == (wanted.text, cached)
+        actual = reply["choices"][0]["logprobs"]["token_logprobs"]
+        assert actual == pytest.approx([each.logprob for each in wanted.logprobs], abs=TOLERANCE)
+        eventually(lambda: client.tiers(tokens))
+
+
+def test_two_by_two_ranks_through_every_tier_and_then_gone(start_server, small_model, tiers, one_rank):
+    sizes = "--tensor-parallel-size", "2", "--context-parallel-size", "2"
+    with start_server(small_model, *sizes, kv_cache=tiers) as server:
+        client = Client(server.url)
+        check_cold_and_warm(client, one_rank)
+
+        beams = {"n": 3, "use_beam_search": True}
+        reply = client.post("/v1/completions", client.body(KEPT, BLOCK, **beams))
+        wanted = one_rank.generate(KEPT, max_tokens=BLOCK, temperature=0, ignore_eos=True, **beams)
+        assert [each["text"] for each in reply["choices"]] == [each.text for each in wanted.choices]
+
+        for tier in "host", "disk":
+            for number in range(12):
+                client.complete(prompt(f"{tier} {number}", 400), 1, **retained(90))
+                if set(client.tiers(KEPT)) == {tier}:
+                    break
+            assert [block["priority"] for block in next(iter(client.lookup(KEPT).values()))] == [90] * 5
+            assert check_logits(client, one_rank, KEPT)[tier] >= 5 * BLOCK
+
+        (replica,) = client.replicas().values()
+        ranks = list(map(psutil.Process, replica["rank_pids"]))
+        assert len(set(ranks)) == 4 and set(ranks) <= set(server.family())
+        peers = [each.raddr.ip for rank in ranks for each in rank.net_connections() if each.raddr]
+        assert all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in peers)
+
+        os.killpg(server.process.pid, signal.SIGINT)  # As a terminal sends it.
+        assert server.process.wait(60) == 0
+        eventually(lambda: not any(map(is_alive, ranks)), 2)
+
+
+def test_two_tensor_ranks_read_no_page_of_another_sharding(start_server, small_model, tiers, one_rank):
+    with start_server(small_model, tensor_parallel_size=2, kv_cache=tiers) as server:
+        check_cold_and_warm(Client(server.url), one_rank)
+
+
+@pytest.fixture(scope="module")
+def pair(start_server, small_model, tiers):
+    with start_server(small_model, replicas=2, context_parallel_size=2, kv_cache=tiers) as server:
+        yield server
+
+
+def test_two_context_ranks(pair, one_rank):
+    check_cold_and_warm(Client(pair.url), one_rank)
+
+
+def test_dealt_pages_move_to_a_peer(pair):
+    client, tokens = Client(pair.url), prompt("moves", 1200)
+    expected, answers = client.cold(tokens, 30).text, [client.complete(tokens, 30)]
+
+    def burst():
+        answers.extend(at_once(lambda _: client.complete(tokens, 30), range(12)))
+        return any(answer.hits["peer"] for answer in answers)
+
+    eventually(burst, 120)
+    assert {answer.text for answer in answers} == {expected}
+
+
+def test_a_rank_killed_under_load_takes_its_replica_and_no_request(pair):
+    client, tokens = Client(pair.url), prompt("long", 10)
+    expected = client.cold(tokens, 300).text
+    stream = client.stream(tokens, 300)
+    first, victim = next(stream), client.busy_replica()
+    ranks = list(map(psutil.Process, victim["rank_pids"]))
+
+    with steady_load(client, prompt("load", 100), clients=4) as answers:
+        eventually(lambda: answers)
+        pair.kill_replica(ranks[1].pid)
+        assert Answer.of([first, *stream]).text == expected
+        eventually(lambda: not any(map(is_alive, ranks)), 60)
+    assert {answer.replica for answer in answers} - {victim["id"]}
+    client.await_replicas(2, without=[victim["id"]])
+    eventually(lambda: client.slots_in_use() == 0)
