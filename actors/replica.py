@@ -15,6 +15,7 @@ from ray import serve
 
 from actors.coalescing import coalesced
 from actors.config import EngineConfig
+from actors.importing import long_lived
 from actors.index import IndexAddress, open_index
 from actors.meter import Meter, Reading, Ticket, Totals
 from actors.peers import PeerFetch, Peers
@@ -63,7 +64,8 @@ class EventPage(NamedTuple):
 
 class Replica:
     async def __init__(self, config: EngineConfig, index: IndexAddress, shares: dict[str, float]) -> None:  # type: ignore[misc]
-        from actors.engine.core import EngineCore
+        with long_lived():
+            from actors.engine.core import EngineCore
 
         log_request_ids()
         context = serve.get_replica_context()
@@ -77,7 +79,7 @@ class Replica:
             shares=shares,
             launcher=ActorRank,
         )
-        gc.freeze()  # Or every full collection would walk all of torch and transformers, in some step.
+        gc.freeze()  # Loading the model has imported more.
         siblings = PinnedHandle(serve.get_deployment_handle(context.deployment, context.app_name))
         self._peers = Peers(self._engine, siblings, self._id)
         self._streams = 0

@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from actors.config import EngineConfig
+from actors.importing import long_lived
 from actors.ranks.channel import ORDERS, Link
 
 logger = logging.getLogger(__name__)
@@ -48,7 +49,8 @@ def follow(folder: Path, rank: int, leave: Callable[[int], None] = os._exit) -> 
             leave(1)
 
     def work() -> None:
-        from actors.ranks.hand import Hand  # Only now, so that the leader hears a pulse while torch loads.
+        with long_lived():  # Only now, so that the leader hears a pulse while torch loads.
+            from actors.ranks.hand import Hand
 
         hand = Hand(EngineConfig.model_validate(orders["config"]), rank, orders["threads"])
         threading.Thread(target=guarded, args=[lambda: hand.serve_copies(link.copies)], daemon=True).start()

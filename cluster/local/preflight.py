@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from actors.config import EngineConfig
+from actors.importing import long_lived
 from cluster.local.processes import StartError
 
 
@@ -46,11 +47,12 @@ def preflight(config: EngineConfig, replicas: int) -> Iterator[Callable[[], Find
 
 
 def _check(config: EngineConfig, replicas: int) -> Findings:
-    import torch
+    with long_lived():
+        import torch
 
-    from actors.engine.planning import plan_memory_for
-    from actors.models.checkpoint import Checkpoint
-    from actors.runner import ModelLayout
+        from actors.engine.planning import plan_memory_for
+        from actors.models.checkpoint import Checkpoint
+        from actors.runner import ModelLayout
 
     gpus = torch.cuda.device_count() if ModelLayout.of(Checkpoint.open(config.model), config).on_gpu else 0
     if (gpus or config.backend == "cuda") and replicas * config.ranks > gpus:
