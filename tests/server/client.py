@@ -4,6 +4,7 @@ import json
 import random
 import threading
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -33,6 +34,20 @@ def eventually(condition, timeout_s=30):
 def at_once(function, items, workers=32):
     with ThreadPoolExecutor(workers) as pool:
         return list(pool.map(function, items))
+
+
+def check_affinity(client, name):
+    tokens = prompt(name, 200)
+    salts = [f"{name} {number}" for number in range(10)]
+    firsts = [client.complete(tokens, cache_salt=salt) for salt in salts]
+    time.sleep(1)
+    seconds = [client.complete(tokens, cache_salt=salt) for salt in reversed(salts)][::-1]
+
+    spread = Counter(answer.replica for answer in firsts)
+    assert len(spread) == 2 and min(spread.values()) >= 3
+    assert {answer.cached for answer in firsts} == {0}
+    assert [(each.replica, each.cached) for each in seconds] == [(each.replica, 199) for each in firsts]
+    assert len({answer.text for answer in firsts + seconds}) == 1
 
 
 @contextmanager

@@ -12,8 +12,10 @@ import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from pydantic import BaseModel
+from typer.testing import CliRunner
 
 from actors.config import DEFAULT_MODEL as MODEL
+from cluster.cli import app
 
 # The client marks the completions route as deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
@@ -236,3 +238,16 @@ def test_hanging_up_stops_the_work_within_a_second(server, http, path, fields, r
         connection.request("POST", path, json.dumps(body))
         assert seconds_until(requests, 30) < 30
     assert seconds_until(0, 1) < 1
+
+
+def test_bench_compares_two_servers(server):
+    workloads = ["--workload", "decode", "--workload", "score", "--runs", "1", "--json"]
+    result = CliRunner().invoke(
+        app, ["bench", "--url", server.url, "--against", f"{server.url}/v1", *workloads]
+    )
+    assert result.exit_code == 0, result.output
+    rows = json.loads(result.stdout)["workloads"]
+    assert list(rows) == ["decode", "score"]
+    for row in rows.values():
+        ours, theirs = row["results"]
+        assert row["ratio"] == pytest.approx(ours["median"] / theirs["median"])

@@ -35,7 +35,7 @@ def cluster(settings, redis_server):
     keys = {f"{name.upper()}_KEY": key for name, key in KEYS.items()}
     running = RayCluster(SALTERN_REDIS_URL=redis_server.url, **keys)
     try:
-        running.start(workers=1, cpus=3)
+        running.start(workers=1, cpus=4)
         running.deploy(settings, 2)
         eventually(lambda: running.application()["status"] == "RUNNING" and running.is_healthy(), 400)
         yield running
@@ -136,11 +136,12 @@ def test_load_adds_a_replica_and_its_end_keeps_the_warm_ones(cluster, client, se
 
 @pytest.fixture(scope="module")
 def chart(cluster, tiny_model, tmp_path_factory):
-    """Takes the running application's place, with another model and with tenants."""
+    """Takes the running application's place, with another model, tenants, and two ranks in each replica."""
     cache = {"host_cache_size": "1MiB", "disk_cache_size": "2Mi", "max_tokens": 1024}
     cache["disk_cache_path"] = str(tmp_path_factory.mktemp("pages"))
     tenants = [{"name": name, "api_key_env": f"{name.upper()}_KEY", "cache_share": 0.25} for name in KEYS]
     config = {"model": tiny_model, "served_model_name": "<b>tiny", "kv_cache": cache, "tenants": tenants}
+    config["tensor_parallel_size"] = 2
     rendered = render("-f", CHART / "examples" / "cpu.yaml", config=config, secrets={"apiKeys": "keys"})
     old = members(cluster)
     cluster.apply(serve_config(rendered))
@@ -156,6 +157,7 @@ def test_the_charts_serve_config_passes_the_charts_test_and_probes(cluster, char
         ).returncode
 
     assert (helm_test(KEYS["search"]), helm_test("wrong")) == (0, 1)
+    assert len(cluster.processes("ray::Rank")) == 2
     for probe in f"{cluster.url}/-/healthz", f"{cluster.dashboard_url}/api/gcs_healthz":
         assert httpx.get(probe, trust_env=False).status_code == 200  # A kubelet has no token.
 

@@ -39,32 +39,30 @@ def clone(tmp_path_factory):
     return folder
 
 
-def from_wheel(clone, folder):
-    run(
-        sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, cwd=clone
-    )  # By way of the sdist.
-    return next(folder.glob("*.whl"))
-
-
-def from_git(clone, folder):
-    return f"git+{clone.as_uri()}"
-
-
-@pytest.mark.parametrize("source", [from_wheel, from_git])
-def test_an_installed_copy_serves(source, clone, tiny_model, tmp_path):
-    environment = tmp_path / "venv"
+def install(source, clone, folder):
+    """Returns the command."""
+    environment = folder / "venv"
     venv.create(environment, symlinks=True)
     site = next(environment.glob("lib/*/site-packages"))
     # A folder named in a .pth file has its own .pth files ignored, so the editable install is not seen.
     (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
     pip = (environment / "bin/python", "-m", "pip", "install", "--no-deps", "--no-build-isolation")
-    run(*pip, "--no-index", "--ignore-installed", source(clone, tmp_path), cwd=tmp_path)
+    run(*pip, "--no-index", "--ignore-installed", source, cwd=folder)
 
-    shipped = [
-        file.relative_to(clone) for name in PACKAGES for file in (clone / name).rglob("*") if file.is_file()
-    ]
-    assert [file for file in shipped if not (site / file).exists()] == []
-    server = ServerProcess([tiny_model], tmp_path / "log", command=[str(environment / "bin/saltern")])
+    shipped = run("git", "ls-files", *PACKAGES, cwd=clone).splitlines()
+    assert shipped and [file for file in shipped if not (site / file).exists()] == []
+    return str(environment / "bin/saltern")
+
+
+def test_a_copy_installed_from_git_runs(clone, tiny_model, tmp_path):
+    saltern = install(f"git+{clone.as_uri()}", clone, tmp_path)
+    assert "every token" in run(saltern, "plan", tiny_model, cwd=tmp_path)
+
+
+def test_a_copy_installed_from_a_wheel_serves(clone, tiny_model, tmp_path):
+    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, cwd=clone)  # From the sdist.
+    saltern = install(next(tmp_path.glob("*.whl")), clone, tmp_path)
+    server = ServerProcess([tiny_model], tmp_path / "log", command=[saltern])
     try:
         server.wait_until_ready(240)
         assert Client(server.url).complete([5, 6, 7]).usage["completion_tokens"] == 8

@@ -12,7 +12,17 @@ from actors import Engine
 from cluster.local.processes import is_alive
 from tests.model.backends import assert_within
 from tests.model.checkpoints import VOCAB_SIZE
-from tests.server.client import BLOCK, Answer, Client, at_once, eventually, prompt, retained, steady_load
+from tests.server.client import (
+    BLOCK,
+    Answer,
+    Client,
+    at_once,
+    check_affinity,
+    eventually,
+    prompt,
+    retained,
+    steady_load,
+)
 
 TOLERANCE = 1e-4  # In the logprob of any token of the vocabulary.
 LABELS = list(range(VOCAB_SIZE))
@@ -93,9 +103,14 @@ def test_two_tensor_ranks_read_no_page_of_another_sharding(start_server, small_m
 
 
 @pytest.fixture(scope="module")
-def pair(start_server, small_model, tiers):
-    with start_server(small_model, replicas=2, context_parallel_size=2, kv_cache=tiers) as server:
+def pair(start_server, small_model, tiers, redis_server):
+    flags = "--replicas", "2", "--redis-url", redis_server.url
+    with start_server(small_model, *flags, context_parallel_size=2, kv_cache=tiers) as server:
         yield server
+
+
+def test_ten_salts_spread_and_each_hits_with_redis(pair):
+    check_affinity(Client(pair.url), "redis")
 
 
 def test_two_context_ranks(pair, one_rank):

@@ -1,4 +1,4 @@
-"""`saltern serve` with two replicas, on each store of the index."""
+"""`saltern serve` with two replicas and the embedded index."""
 
 import ipaddress
 import json
@@ -14,32 +14,13 @@ import psutil
 import pytest
 
 from cluster.local.processes import is_alive
-from tests.server.client import Answer, Client, eventually, prompt
+from tests.server.client import Answer, Client, check_affinity, eventually, prompt
 
 
 @pytest.fixture(scope="module")
 def pair(start_server, small_model):
     with start_server(small_model, "--replicas", "2", served_model_name="it's small") as running:
         yield running
-
-
-def check_affinity(client, name):
-    tokens = prompt(name, 200)
-    salts = [f"{name} {number}" for number in range(10)]
-    firsts = [client.complete(tokens, cache_salt=salt) for salt in salts]
-    time.sleep(1)
-    seconds = [client.complete(tokens, cache_salt=salt) for salt in reversed(salts)][::-1]
-
-    spread = Counter(answer.replica for answer in firsts)
-    assert len(spread) == 2 and min(spread.values()) >= 3
-    assert {answer.cached for answer in firsts} == {0}
-    assert [(each.replica, each.cached) for each in seconds] == [(each.replica, 199) for each in firsts]
-    assert len({answer.text for answer in firsts + seconds}) == 1
-
-
-def test_ten_salts_spread_and_each_hits_with_redis(start_server, small_model, redis_server):
-    with start_server(small_model, "--replicas", "2", "--redis-url", redis_server.url) as running:
-        check_affinity(Client(running.url), "redis")
 
 
 def test_ten_salts_spread_and_each_hits_with_the_embedded_index(pair):
