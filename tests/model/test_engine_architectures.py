@@ -1,4 +1,4 @@
-"""Every architecture through the whole engine, on one rank and on several, against transformers in float32."""
+"""Every architecture through the whole engine, on one rank or several, against transformers in float32."""
 
 import asyncio
 import re

@@ -1,10 +1,12 @@
 """Models divided over ranks, on every backend, against transformers in float32."""
 
+from collections import Counter
 from dataclasses import replace
 
 import pytest
 import torch
 
+from actors.backends.dense import DenseOps
 from actors.config import EngineConfig
 from actors.models.checkpoint import Checkpoint, ModelError
 from actors.models.fingerprint import fingerprint
@@ -95,6 +97,25 @@ def test_on_a_gpu_all_ranks_warm_up_and_take_a_token_that_is_still_being_drawn(l
 
         runner._shard.pages = ()
         assert runner.free_device_bytes(32, 2) > 0
+
+
+def test_a_rank_holds_its_share_of_the_weights_and_of_a_sequence(llama, monkeypatch):
+    held, pack = Counter(), DenseOps.pack
+
+    def counting(ops, weight, *arguments, **options):
+        held[ops] += weight.untyped_storage().nbytes()
+        return pack(ops, weight, *arguments, **options)
+
+    def shares(tensor, context):
+        held.clear()
+        with ranks_on("reference", llama, tensor, context) as harness:
+            harness.logprobs(random_tokens(20 * BLOCK_TOKENS))
+            assert max(held.values()) == pytest.approx(harness.runner.layout.weight_bytes, rel=0.01)
+            return max(held.values()), int(harness.pools[0].view(torch.float32).isfinite().sum())
+
+    monkeypatch.setattr(DenseOps, "pack", counting)
+    (weights, kv), (tensor_weights, tensor_kv), (_, context_kv) = shares(1, 1), shares(2, 1), shares(1, 2)
+    assert tensor_weights < 0.51 * weights and tensor_kv == context_kv == kv / 2
 
 
 def test_a_bad_step_is_refused_before_any_rank_begins_it(llama):
