@@ -15,7 +15,7 @@ from torch import Tensor
 from actors.backends.batch import Batch, Ints, Kind
 from actors.backends.cuda_parts import PartialAttention
 from actors.backends.fused import FusedOps
-from actors.backends.graphs import Bucket, DecodeGraphs
+from actors.backends.graphs import Bucket, DecodeGraphs, split_bytes
 from actors.backends.groups import AttentionGroup, Groups
 from actors.backends.interface import Forward
 from actors.backends.staging import staged
@@ -24,7 +24,7 @@ from kvcache.groups import blocks_for
 
 logger = logging.getLogger(__name__)
 
-_WORKSPACE_BYTES = 128 << 20
+_LEAST_WORKSPACE_BYTES = 128 << 20
 
 
 def current_device() -> torch.device:
@@ -43,7 +43,8 @@ class CudaBackend(FusedOps):
         self, groups: Groups, tokens_per_block: int, dtype: torch.dtype, *, dealt: bool = False
     ) -> None:
         super().__init__(groups, tokens_per_block, current_device(), dtype)
-        self._workspace = torch.zeros(_WORKSPACE_BYTES, dtype=torch.uint8, device=self.device)
+        size = max([_LEAST_WORKSPACE_BYTES, *map(split_bytes, groups.attention)])
+        self._workspace = torch.zeros(size, dtype=torch.uint8, device=self.device)
         whole, partial = ((), groups.attention) if dealt else (groups.attention, ())
         self._wrappers = [_create_wrappers(self._workspace) for _ in whole]
         self._partial = [

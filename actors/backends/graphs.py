@@ -22,12 +22,17 @@ def bucket_sizes(most_rows: int) -> list[int]:
     return [*sorted(size for size in sizes if size < most_rows), most_rows]
 
 
+def split_bytes(group: AttentionGroup, tile_queries: int = 128, least_tiles: int = 0) -> int:
+    """To fill the GPU, FlashInfer splits the keys, and keeps float32 partial results for every tile."""
+    tiles = max(_MOST_RESIDENT_BLOCKS // group.kv_heads, least_tiles)
+    return 4 * group.query_heads * tiles * tile_queries * (group.head_dim + 1) + (1 << 20)
+
+
 def workspace_bytes(group: AttentionGroup, rows: int) -> int:
-    """In a graph, FlashInfer always splits the keys, and keeps float32 partial results for every tile."""
+    """In a graph, it always splits them."""
     per_kv_head = group.query_heads // group.kv_heads
     tile_queries = 16 if per_kv_head <= 16 else 128
-    tiles = max(_MOST_RESIDENT_BLOCKS // group.kv_heads, rows + blocks_for(rows * per_kv_head, tile_queries))
-    return 4 * group.query_heads * tiles * tile_queries * (group.head_dim + 1) + (1 << 20)
+    return split_bytes(group, tile_queries, rows + blocks_for(rows * per_kv_head, tile_queries))
 
 
 @dataclass(slots=True)

@@ -16,6 +16,7 @@ import torch
 from tests.model.cuda_stand_in import emulate_cuda, kernel
 
 NON_CAUSAL, CAUSAL, CUSTOM, MULTI_ITEM = range(4)
+H100_MULTIPROCESSORS = 132
 
 
 class Kernel:
@@ -32,6 +33,8 @@ class Kernel:
         query_heads, kv_heads, page_size, graph, head_dim, value_dim, causal, window_left, *_ = settings
         self._calls["plan"] += 1
         assert floats.dtype == torch.uint8 and floats.numel() >= 128 << 20
+        tiles = 2 * H100_MULTIPROCESSORS // kv_heads  # The most that an eager plan splits its keys into.
+        assert floats.numel() >= 4 * query_heads * tiles * 128 * (head_dim + 1), "the workspace may overflow"
         check_array(qo_indptr, torch.int32, spans + 1)
         check_array(kv_indptr, torch.int32, spans + 1)
         assert qo_indptr[0] == kv_indptr[0] == 0 and qo_indptr[-1] == rows
@@ -179,7 +182,7 @@ def attention(queries, keys, values, visible, scale):
 
 def lazy_zeros(*shape, zeros=torch.zeros, **options):
     """The workspace is never touched here, and numpy's zeros cost nothing until they are."""
-    if options.get("dtype") == torch.uint8 and shape == (128 << 20,):
+    if options.get("dtype") == torch.uint8 and isinstance(shape[0], int) and shape[0] >= 128 << 20:
         return torch.from_numpy(np.zeros(shape, np.uint8))
     return zeros(*shape, **options)
 

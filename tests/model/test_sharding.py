@@ -99,6 +99,14 @@ def test_on_a_gpu_all_ranks_warm_up_and_take_a_token_that_is_still_being_drawn(l
         assert runner.free_device_bytes(32, 2) > 0
 
 
+def test_the_workspace_suits_the_heads_of_a_70b_models_rank(tmp_path):
+    model = tiny_llama(tmp_path, num_hidden_layers=1, num_attention_heads=16, head_dim=128)
+    tokens = random_tokens(12)
+    with ranks_on("emulated-cuda", model, 2, 1) as harness:
+        actual = harness.logprobs(tokens)
+    assert_within(actual, reference_logits(model, tokens).log_softmax(1), TINY_TOLERANCE["emulated-cuda"])
+
+
 def test_a_rank_holds_its_share_of_the_weights_and_of_a_sequence(llama, monkeypatch):
     held, pack = Counter(), DenseOps.pack
 
