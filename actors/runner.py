@@ -1,7 +1,7 @@
 """Runs steps on a loaded model."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +23,7 @@ from actors.ranks.crew import Crew
 from actors.ranks.launching import ChildRank, Launcher
 from actors.ranks.memory import SpreadMemory
 from actors.ranks.mesh import Mesh
+from actors.requests import UnavailableError
 from actors.step import Span, SpanResult, Step
 from kvcache import MemoryPlan
 from kvcache.storage.memory import PageMemory
@@ -70,13 +71,16 @@ class ModelRunner:
             self._readout = Readout(self._shard)
             self.fingerprint = fingerprint(layout, self._shard.weights.digest(threads))
             if self.crew:
-                self.crew.assemble(partial(mesh.connect, device=self.device, timeout_s=config.step_timeout_s))
+                self.crew.assemble(self.device)
         except BaseException:
-            self.close()
+            if self.crew:
+                self.crew.close()
             raise
 
     def close(self) -> None:
         if self.crew:
+            if self.layout.on_gpu:
+                self._shard.ops.attach(())  # Frees the graphs, which NCCL's groups would wait for.
             self.crew.close()
 
     def allocate(self, plan: MemoryPlan) -> PageMemory:
@@ -106,7 +110,9 @@ class ModelRunner:
             self._shard.attach_scratch(min(max_batch_size, max_num_tokens))
             for step in largest_steps(self.layout, max_num_tokens, max_batch_size):
                 self.run(step)
-        except torch.OutOfMemoryError:
+        except (torch.OutOfMemoryError, UnavailableError) as error:
+            if "OutOfMemoryError" not in repr(error):  # A crew names the error of the rank that failed.
+                raise
             raise ModelError(
                 f"a step of {max_num_tokens} tokens does not fit the GPU; lower max_num_tokens"
             ) from None
@@ -132,9 +138,8 @@ class ModelRunner:
 
         def finish() -> list[SpanResult]:
             if done is not None:
-                done.synchronize()
-            if self.crew:
-                self.crew.check()
+                with self.crew.fatal() if self.crew else nullcontext():
+                    done.synchronize()
             return launched.results() if launched else []
 
         return finish

@@ -64,10 +64,8 @@ class EngineCore:
         layout = ModelLayout.of(self.checkpoint, config)
         if not layout.on_gpu:  # Refuse a quota before the wait for the weights.
             plan_for_layout(config, layout, None, replicas_on_host)
-        elif launcher is ChildRank and config.ranks > (gpus := torch.cuda.device_count()) > 0:
-            raise ModelError(
-                f"each of {config.ranks} ranks needs a GPU of its own, and this process sees {gpus}"
-            )
+        elif config.ranks > 1 and launcher is ChildRank:
+            _check_gpus(config.ranks)
         threads = max(1, usable_cpus() // (replicas_on_host * config.ranks))
         self._runner = ModelRunner(self.checkpoint, config, threads=threads, launcher=launcher)
         try:
@@ -136,8 +134,7 @@ class EngineCore:
         )
         self.purger = Purger(self._cache, self._scheduler, self._storage, self._loop.call, clustered)
         if crew := self._runner.crew:
-            crew.on_failure = self._loop.refuse
-            crew.check()
+            crew.serve(self._loop.refuse)
         self._loop.start()
         self._closing = threading.Lock()
 
@@ -231,8 +228,8 @@ class EngineCore:
     def _on_device(self, work: Callable[[], Result]) -> Result:
         try:
             return work()
-        except Exception:
-            if self._runner.layout.on_gpu:
+        except Exception as failure:
+            if self._runner.layout.on_gpu and not isinstance(failure, UnavailableError):
                 try:
                     torch.cuda.synchronize(self._runner.device)
                 except RuntimeError as error:  # Such an error is permanent: every later step would fail too.
@@ -278,4 +275,13 @@ class EngineCore:
             tiers={tier.label: TierUsage(*usage) for tier, usage in self._cache.usage().items()},
             speeds=Speeds(step_s, 1 / token_s, loads),
             counters=counters,
+        )
+
+
+def _check_gpus(ranks: int) -> None:
+    """Child processes take the GPUs that follow the first."""
+    if (gpus := torch.cuda.device_count()) and (gpus < ranks or torch.cuda.current_device()):
+        raise ModelError(
+            f"{ranks} ranks need the first {ranks} GPUs that this process sees, which are {gpus} in all, "
+            "with the first as the current device; choose them with CUDA_VISIBLE_DEVICES"
         )

@@ -70,7 +70,7 @@ class Shard:
             return self._mesh.least(int(torch.cuda.mem_get_info(self.ops.device)[0]), self.ops.device)
 
     def batch(self, spans: Sequence[Span]) -> Batch:
-        """Kernels trust their indices, so a wrong one must stop here, before any rank has begun."""
+        """Kernels trust their indices, so a wrong one must stop here. Each rank checks its own slots."""
         layout = self.layout
         batch = Batch.of(spans, layout.rank_groups, layout.tokens_per_block, layout.sharding.deal)
         _check_range("token", batch.tokens, layout.vocab_size)

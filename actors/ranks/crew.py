@@ -13,6 +13,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import torch
+
 from actors.config import EngineConfig
 from actors.ranks.channel import ORDERS, SOCKET, Channel, Link, encode
 from actors.ranks.launching import Launcher, RankProcess
@@ -23,6 +25,8 @@ logger = logging.getLogger(__name__)
 
 _POLL_S = 0.2
 _LAST_WORDS_S = 1.0
+_START_S = 300.0
+_ABORT_S = 5.0
 _LONGEST_PARENT = 64  # A socket's path ends at 103 characters.
 
 
@@ -33,13 +37,16 @@ class Crew:
         """Returns at once, so that the leader loads its weights while the others load theirs."""
         self.links: list[Link] = []  # These and the next, of rank 1 onward.
         self.pids: list[int] = []
-        self.on_failure: Callable[[UnavailableError], None] = lambda error: None
+        self._on_failure: Callable[[UnavailableError], None] = lambda error: None
         self._config = config
         self._mesh = mesh
         self._failure: str | None = None
-        self._failed = threading.Event()
+        self._ended = threading.Event()
         self._ending = threading.Lock()
-        self._silence_s = config.step_timeout_s  # Importing torch can hold the GIL for long.
+        # Until `serve`, since importing, loading and warming up take longer than any step.
+        self._silence_s = self._patience_s = max(_START_S, config.step_timeout_s)
+        self._waits: dict[object, float] = {}  # When each `fatal` block that is open began.
+        self._aborts: list[threading.Thread] = []
         self._processes: list[RankProcess] = []
         parent = tempfile.gettempdir()
         self._folder = Path(
@@ -59,19 +66,23 @@ class Crew:
             self.close()
             raise
 
-    def assemble(self, connect: Callable[[Path], None]) -> None:
-        """Wait until every rank has its weights, and then have all of them `connect` in one folder."""
+    def assemble(self, device: torch.device) -> None:
+        """Wait until every rank has its weights, and connect the mesh."""
         self.links = self._accept()
+        self._listener.close()
+        (self._folder / SOCKET).unlink()  # The folder stays, since NCCL goes on reading its store.
         threading.Thread(target=self._watch, name="saltern-ranks", daemon=True).start()
         with self.fatal():
             self.pids = [link.calls.receive() for link in self.links]
-        for link in self.links:
-            for channel in link:
-                channel.socket.settimeout(self._config.step_timeout_s)
-        with self.together("connect", self._folder):
-            connect(self._folder)
-        self._silence_s = self._config.rank_timeout_s
-        self._stop_listening()
+        timeout_s = 2 * self._patience_s  # The watch comes first: torch's own ends the whole process.
+        with self.together("connect", self._folder, timeout_s):
+            self._mesh.connect(self._folder, device, timeout_s)
+
+    def serve(self, on_failure: Callable[[UnavailableError], None]) -> None:
+        """The start is over, and the configured timeouts hold. `on_failure` is called from any thread."""
+        self._silence_s, self._patience_s = self._config.rank_timeout_s, self._config.step_timeout_s
+        self._on_failure = on_failure
+        self.check()
 
     @contextmanager
     def together(self, method: str, *arguments: object) -> Iterator[None]:
@@ -84,22 +95,29 @@ class Crew:
 
     @contextmanager
     def fatal(self) -> Iterator[None]:
-        """For work that leaves the ranks out of step with one another if it stops halfway."""
+        """For work that waits for other ranks, or leaves them out of step if it stops halfway."""
         self.check()
+        self._waits[wait := object()] = time.monotonic()
         try:
             yield
         except Exception as error:
-            if not self._failed.wait(_LAST_WORDS_S):  # A follower may be about to say why.
+            if not self._ended.wait(_LAST_WORDS_S):  # A follower may be about to say why.
                 self._fail(f"rank 0 has failed ({type(error).__name__}: {error})")
             raise UnavailableError(self._failure) from error
+        finally:
+            del self._waits[wait]
+        self.check()  # A step that was aborted may end as if it had succeeded.
 
     def check(self) -> None:
         if self._failure is not None:
             raise UnavailableError(self._failure)
 
     def close(self) -> None:
-        self._end("the ranks have stopped")
-        self._stop_listening()
+        self._end("the ranks have stopped", failed=False)
+        for abort in self._aborts:
+            abort.join(_ABORT_S)
+        self._listener.close()
+        shutil.rmtree(self._folder, ignore_errors=True)
 
     def _accept(self) -> list[Link]:
         channels: defaultdict[int, dict[str, Channel]] = defaultdict(dict)
@@ -115,7 +133,9 @@ class Crew:
                 if exited := [rank for rank in missing if self._processes[rank - 1].exited()]:
                     raise UnavailableError(f"rank {exited[0]} exited as it started") from None
                 if time.monotonic() > deadline:
-                    raise UnavailableError(f"rank {missing[0]} did not start within step_timeout_s") from None
+                    raise UnavailableError(
+                        f"rank {missing[0]} did not start within {self._silence_s:g} s"
+                    ) from None
         return [Link(**channels[rank]) for rank in ranks]
 
     def _watch(self) -> None:
@@ -132,6 +152,8 @@ class Crew:
                     self._listen_to(key.data)
                 if now - heard[rank := min(heard, key=heard.__getitem__)] > self._silence_s:
                     self._fail(f"rank {rank} has been silent for {self._silence_s:g} s")
+                if now - min(self._waits.copy().values(), default=now) > self._patience_s:
+                    self._fail(f"the ranks have not answered for {self._patience_s:g} s")
 
     def _listen_to(self, rank: int) -> None:
         try:
@@ -141,26 +163,20 @@ class Crew:
             self._fail(f"rank {rank} has exited")
 
     def _fail(self, reason: str) -> None:
-        reason = " ".join(reason.split())
-        if self._end(reason):
-            logger.error("The replica cannot go on: %s.", reason)
-            self.on_failure(UnavailableError(reason))
+        self._end(" ".join(reason.split()), failed=True)
 
-    def _end(self, reason: str) -> bool:
-        """False if that has been done already."""
+    def _end(self, reason: str, *, failed: bool) -> None:
         with self._ending:
             if self._failure is not None:
-                return False
-            self._failure = reason  # First, since an aborted step may end as if it had succeeded.
-            self._failed.set()
+                return
+            self._failure = reason
+            self._ended.set()
+            if failed:
+                logger.error("The replica cannot go on: %s.", reason)
+                self._on_failure(UnavailableError(reason))
             for process in self._processes:  # This is what wakes a leader that waits in gloo.
                 process.kill()
+            self._aborts = self._mesh.abort()
             for link in self.links:
                 for channel in link:
                     channel.hang_up()
-            self._mesh.abort()
-        return True
-
-    def _stop_listening(self) -> None:
-        self._listener.close()
-        shutil.rmtree(self._folder, ignore_errors=True)

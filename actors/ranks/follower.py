@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import select
+import shutil
 import sys
 import threading
 from collections.abc import Callable
@@ -35,18 +36,18 @@ def follow(folder: Path, rank: int, leave: Callable[[int], None] = os._exit) -> 
         with suppress(OSError):
             while not leader.poll(1000 * _PULSE_S):  # The leader never speaks here, but to hang up.
                 say(None)
+        shutil.rmtree(folder, ignore_errors=True)  # The leader may have been killed.
         leave(0)
 
     def guarded(work: Callable[[], None]) -> None:
         try:
             work()
-        except ConnectionError:
-            pass
         except Exception as error:
-            logger.exception("Rank %d has failed.", rank)
+            if not isinstance(error, ConnectionError):  # That is usually the leader hanging up.
+                logger.exception("Rank %d has failed.", rank)
             with suppress(OSError):
                 say(f"{type(error).__name__}: {error}")
-            leave(1)
+            pulse.join()
 
     def work() -> None:
         with long_lived():  # Only now, so that the leader hears a pulse while torch loads.
@@ -57,7 +58,8 @@ def follow(folder: Path, rank: int, leave: Callable[[int], None] = os._exit) -> 
         link.calls.send(os.getpid())
         hand.serve_calls(link.calls)
 
-    threading.Thread(target=beat, name="saltern-pulse", daemon=True).start()
+    pulse = threading.Thread(target=beat, name="saltern-pulse", daemon=True)
+    pulse.start()
     guarded(work)
 
 

@@ -23,7 +23,6 @@ class Hand:
     def __init__(self, config: EngineConfig, rank: int, threads: int) -> None:
         checkpoint = Checkpoint.open(config.model)
         layout = ModelLayout.of(checkpoint, config, rank)
-        self._timeout_s = config.step_timeout_s
         self._mesh = Mesh(layout.sharding)
         self._shard = Shard(checkpoint, layout, threads, self._mesh)
         self._memory: PageMemory
@@ -52,8 +51,8 @@ class Hand:
         while True:
             copy_for_leader(self._memory, plan, channel)
 
-    def _connect(self, folder: Path) -> None:
-        self._mesh.connect(folder, self._shard.ops.device, self._timeout_s)
+    def _connect(self, folder: Path, timeout_s: float) -> None:
+        self._mesh.connect(folder, self._shard.ops.device, timeout_s)
 
     def _forward(self, spans: Sequence[Span]) -> None:
         batch = self._shard.batch(spans)

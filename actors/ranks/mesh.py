@@ -1,6 +1,7 @@
 """What ranks exchange within a step: NCCL between GPUs, and gloo between processors."""
 
 import os
+import threading
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,13 @@ from torch._C._distributed_c10d import FileStore, PrefixStore, Store
 
 from actors.ranks.sharding import Sharding, even_part
 
+_LONGEST_TIMEOUT_S = 7 * 24 * 3600
+
 
 class Mesh:
     """All ranks make the same calls in the same order. For a rank that is alone they do nothing.
 
-    It leaves torch's default process group alone, so a process may have several engines, or train besides.
+    It leaves torch's default process group alone, so a process may have several engines.
     """
 
     def __init__(self, sharding: Sharding) -> None:
@@ -27,7 +30,7 @@ class Mesh:
 
     def connect(self, folder: Path, device: torch.device, timeout_s: float) -> None:
         """Ranks share a host, so they meet through a file and speak on loopback alone."""
-        sharding, timeout = self.sharding, timedelta(seconds=timeout_s)
+        sharding, timeout = self.sharding, timedelta(seconds=min(timeout_s, _LONGEST_TIMEOUT_S))
         store = FileStore(str(folder / "meeting"), sharding.ranks)
         store.set_timeout(timeout)
 
@@ -38,14 +41,23 @@ class Mesh:
 
         if 1 < sharding.context < sharding.ranks:
             self._context = join(f"heads {sharding.tensor_rank}", *sharding.deal)
-        # Last, so that when the leader returns no rank needs the folder any more.
+        # Last, so that when the leader returns every rank has joined all its groups.
         self._all = join("all", sharding.rank, sharding.ranks)
         self._context = self._context or self._all
 
-    def abort(self) -> None:
-        """From any thread. NCCL's kernels would wait forever for a rank that has gone."""
-        for group in {self._all, self._context} - {None}:
-            group.abort()
+    def abort(self) -> list[threading.Thread]:
+        """Start letting go of the groups. NCCL's kernels would wait forever for a rank that has gone.
+
+        Each is left to a thread of its own, since NCCL's abort can wait for another group's kernels or for
+        graphs to be freed, and gloo's destructor waits for the operation under way.
+        """
+        groups, self._all, self._context = {self._all, self._context} - {None}, None, None
+        threads = [
+            threading.Thread(target=lambda: groups.pop().abort(), daemon=True) for _ in range(len(groups))
+        ]
+        for thread in threads:
+            thread.start()
+        return threads
 
     def sum(self, x: Tensor) -> Tensor:
         """In place."""

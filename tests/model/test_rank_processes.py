@@ -1,6 +1,12 @@
 """The library with followers that are real processes, and what becomes of them."""
 
+import math
+import subprocess
+import sys
+import threading
 import time
+from contextlib import closing
+from pathlib import Path
 
 import psutil
 import pytest
@@ -9,9 +15,10 @@ import torch
 from actors import Engine
 from actors.config import EngineConfig
 from actors.engine.core import EngineCore
-from actors.ranks.launching import ChildRank
-from actors.requests import UnavailableError
+from actors.ranks.memory import SpreadMemory
+from actors.requests import CachePolicy, GenerateRequest, UnavailableError
 from cluster.local.processes import is_alive
+from kvcache.storage.memory import PageMemory
 from tests.model.backends import REAL_TOLERANCE, assert_within, needs_gpu
 from tests.model.checkpoints import REAL_MODEL, reference_logits, tiny_llama
 from tests.model.harness import random_tokens
@@ -37,7 +44,9 @@ def check_cold_and_warm(engine, model, tolerance):
 
 
 def test_real_weights_whose_heads_two_context_ranks_share_unevenly():
-    with Engine(REAL_MODEL, backend="cpu", context_parallel_size=2, max_seq_len=128) as engine:
+    with Engine(
+        REAL_MODEL, backend="cpu", context_parallel_size=2, max_seq_len=128, step_timeout_s=math.inf
+    ) as engine:
         (follower,) = followers(engine)
         check_cold_and_warm(engine, REAL_MODEL, REAL_TOLERANCE["cpu"])
     assert not is_alive(follower)
@@ -71,16 +80,52 @@ def test_a_rank_that_hangs_fails_the_open_stream_in_bounded_time_and_is_ended(mo
             engine._core.check_health()
 
 
-def test_a_follower_ends_with_a_leader_that_had_no_time_to_end_it(model, monkeypatch):
-    monkeypatch.setattr(ChildRank, "kill", lambda rank: None)
-    monkeypatch.setattr("actors.runner.Shard", lambda *arguments: time.sleep(1) or 1 / 0)
-    started = []
-    with pytest.raises(ZeroDivisionError):
-        EngineCore(
-            EngineConfig(model=str(model), backend="cpu", tensor_parallel_size=2),
-            launcher=lambda *arguments: started.append(ChildRank(*arguments)) or started[-1],
-        )
-    eventually(started[0].exited)
+def test_a_follower_ends_and_cleans_up_when_its_leader_is_killed(model):
+    script = (
+        "e = actors.Engine(sys.argv[1], backend='cpu', tensor_parallel_size=2); print(flush=True); input()"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", f"import actors, sys; {script}", model], **pipes) as leader:
+        leader.stdout.readline()
+        (follower,) = psutil.Process(leader.pid).children()
+        folder = Path(follower.cmdline()[-2])
+        assert folder.is_dir()
+        leader.kill()
+    eventually(lambda: not is_alive(follower), 5)
+    assert not folder.exists()
+
+
+@pytest.fixture
+def stuck():
+    """A function that returns only after the test."""
+    over = threading.Event()
+    yield lambda *arguments: over.wait()
+    over.set()
+
+
+def test_a_follower_that_never_ends_loading_fails_the_start(model, monkeypatch, stuck):
+    monkeypatch.setattr("actors.ranks.hand.Shard", stuck)
+    monkeypatch.setattr("actors.ranks.crew._START_S", 1)
+    config = EngineConfig(model=str(model), backend="cpu", tensor_parallel_size=2, step_timeout_s=2)
+    with pytest.raises(UnavailableError, match="the ranks have not answered for 2 s"):
+        EngineCore(config, launcher=ThreadRank)
+
+
+async def test_a_copy_that_one_rank_never_does_is_not_done_and_fails_the_replica(model, monkeypatch, stuck):
+    config = EngineConfig(model=str(model), backend="cpu", tensor_parallel_size=2, step_timeout_s=2)
+    prompt, copy = random_tokens(40), PageMemory.copy
+    with closing(EngineCore(config, launcher=ThreadRank)) as engine:
+        async for _ in engine.stream(GenerateRequest(prompt, 1)):
+            pass
+        keys = CachePolicy().chain(engine.info.fingerprint, 16, prompt).keys
+        assert len(await engine.export_pages(keys)) == 2
+
+        def on_the_leader_alone(memory, *arguments):
+            return (copy if isinstance(memory, SpreadMemory) else stuck)(memory, *arguments)
+
+        monkeypatch.setattr(PageMemory, "copy", on_the_leader_alone)
+        with pytest.raises(UnavailableError, match="the ranks have not answered for 2 s"):
+            await engine.export_pages(keys)
 
 
 @pytest.mark.parametrize("failing", ["Hand.__init__", "PageMemory"])

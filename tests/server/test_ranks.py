@@ -3,6 +3,7 @@
 import ipaddress
 import os
 import signal
+from pathlib import Path
 
 import psutil
 import pytest
@@ -98,6 +99,9 @@ def test_two_by_two_ranks_through_every_tier_and_then_gone(start_server, small_m
 
 
 def test_two_tensor_ranks_read_no_page_of_another_sharding(start_server, small_model, tiers, one_rank):
+    with Engine(small_model, kv_cache=tiers) as engine:  # Its pages have the same size in bytes.
+        engine.generate(KEPT, max_tokens=1)
+    assert list(Path(tiers["disk_cache_path"]).rglob("*.page"))
     with start_server(small_model, tensor_parallel_size=2, kv_cache=tiers) as server:
         check_cold_and_warm(Client(server.url), one_rank)
 
