@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import selectors
 import shutil
 import socket
@@ -58,7 +59,8 @@ class Crew:
         try:
             self._listener.bind(str(self._folder / SOCKET))
             self._listener.listen(len(Link._fields) * config.ranks)
-            orders = {"config": config.model_dump(mode="json", exclude_unset=True), "threads": threads}
+            settings = config.model_dump(mode="json", exclude_unset=True)
+            orders = {"config": settings, "threads": threads, "leader": os.getpid()}
             (self._folder / ORDERS).write_text(json.dumps(orders))
             for rank in range(1, config.ranks):
                 self._processes.append(launch(self._folder, rank))
@@ -156,9 +158,12 @@ class Crew:
                     self._fail(f"the ranks have not answered for {self._patience_s:g} s")
 
     def _listen_to(self, rank: int) -> None:
+        pulse = self.links[rank - 1].pulse
         try:
-            if complaint := self.links[rank - 1].pulse.receive():
+            if complaint := pulse.receive():
                 self._fail(f"rank {rank} has failed ({complaint})")
+            else:
+                pulse.send(self._silence_s)  # How long it may wait for the next answer.
         except OSError:
             self._fail(f"rank {rank} has exited")
 

@@ -3,10 +3,12 @@
 import json
 import logging
 import os
-import select
+import selectors
 import shutil
+import signal
 import sys
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -18,9 +20,12 @@ from actors.ranks.channel import ORDERS, Link
 logger = logging.getLogger(__name__)
 
 _PULSE_S = 0.25
+_LONGEST_WAIT_S = 86400.0  # A selector cannot take infinity.
 
 
-def follow(folder: Path, rank: int, leave: Callable[[int], None] = os._exit) -> None:
+def follow(
+    folder: Path, rank: int, leave: Callable[[int], None] = os._exit, *, kills_frozen_leader: bool = False
+) -> None:
     """`leave` ends the process from any thread, since the one that computes may be stuck on the GPU."""
     orders = json.loads((folder / ORDERS).read_text())
     link = Link.connect(folder, rank)
@@ -31,11 +36,18 @@ def follow(folder: Path, rank: int, leave: Callable[[int], None] = os._exit) -> 
             link.pulse.send(complaint)
 
     def beat() -> None:
-        leader = select.poll()
-        leader.register(link.pulse.socket, select.POLLIN)
-        with suppress(OSError):
-            while not leader.poll(1000 * _PULSE_S):  # The leader never speaks here, but to hang up.
+        with selectors.DefaultSelector() as selector, suppress(OSError):
+            selector.register(link.pulse.socket, selectors.EVENT_READ)
+            patience_s = None  # The leader answers only once it has its own weights.
+            while True:
                 say(None)
+                if not selector.select(patience_s if kills_frozen_leader else None):
+                    logger.error("Rank 0 has been silent for %g s, so rank %d ends it.", patience_s, rank)
+                    os.kill(
+                        orders["leader"], signal.SIGKILL
+                    )  # Its socket is open, so the id is still its own.
+                patience_s = min(link.pulse.receive(), _LONGEST_WAIT_S)
+                time.sleep(_PULSE_S)
         shutil.rmtree(folder, ignore_errors=True)  # The leader may have been killed.
         leave(0)
 

@@ -1,5 +1,7 @@
 """Followers as Ray actors, each in its own bundle of the replica's placement group."""
 
+import os
+import time
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +11,20 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from actors.ranks.follower import follow
 
+_GRACE_S = 3.0
+
+
+def _leave(status: int) -> None:
+    time.sleep(_GRACE_S)  # Ray is about to end this actor, and would report an exit of its own as a crash.
+    os._exit(status)
+
 
 class Rank:
     """Ray starts and ends it. Its one call lasts as long as the replica does."""
 
     def follow(self, folder: Path, rank: int) -> None:
-        follow(folder, rank)
+        # Serve would take minutes over a frozen replica, and all its GPUs would wait.
+        follow(folder, rank, _leave, kills_frozen_leader=True)
 
 
 class ActorRank:

@@ -65,6 +65,7 @@ def private_environment(folder: Path) -> dict[str, str]:
         **TRANSPORT_ENVIRONMENT,
         "HOME": str(folder),
         "PYTHONUSERBASE": site.getuserbase(),
+        "TMPDIR": str(folder),  # So that a process that is killed leaves nothing either.
         "RAY_TMPDIR": str(folder),
         "RAY_AUTH_TOKEN_PATH": str(token),
     }

@@ -96,6 +96,7 @@ def test_two_by_two_ranks_through_every_tier_and_then_gone(start_server, small_m
         os.killpg(server.process.pid, signal.SIGINT)  # As a terminal sends it.
         assert server.process.wait(60) == 0
         eventually(lambda: not any(map(is_alive, ranks)), 2)
+        assert "raylet" not in server.log.read_text()
 
 
 def test_two_tensor_ranks_read_no_page_of_another_sharding(start_server, small_model, tiers, one_rank):
@@ -109,7 +110,9 @@ def test_two_tensor_ranks_read_no_page_of_another_sharding(start_server, small_m
 @pytest.fixture(scope="module")
 def pair(start_server, small_model, tiers, redis_server):
     flags = "--replicas", "2", "--redis-url", redis_server.url
-    with start_server(small_model, *flags, context_parallel_size=2, kv_cache=tiers) as server:
+    with start_server(
+        small_model, *flags, context_parallel_size=2, rank_timeout_s=10, kv_cache=tiers
+    ) as server:
         yield server
 
 
@@ -148,3 +151,11 @@ def test_a_rank_killed_under_load_takes_its_replica_and_no_request(pair):
     assert {answer.replica for answer in answers} - {victim["id"]}
     client.await_replicas(2, without=[victim["id"]])
     eventually(lambda: client.slots_in_use() == 0)
+
+
+def test_a_frozen_leader_is_ended_by_its_follower(pair):
+    replica = next(iter(Client(pair.url).replicas().values()))
+    ranks = list(map(psutil.Process, replica["rank_pids"]))
+    assert set(ranks) <= set(pair.family())
+    ranks[0].suspend()
+    eventually(lambda: not any(map(is_alive, ranks)), 25)
