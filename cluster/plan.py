@@ -33,15 +33,14 @@ def _ranks(layout: ModelLayout) -> str:
 def describe_plan(config: EngineConfig, plan: MemoryPlan) -> Group:
     spans = config.ranks > 1
     groups = Table("Layer group", "A sequence keeps", "Page", "Pool")
-    tiers = Table("Pool", "Tier", "Slots", "Size", *["For each rank"] * spans)
+    tiers = Table("Pool", "Tier", "Slots", *(["Size", "For each rank"] if spans else ["Size"]))
     for number, pool in enumerate(plan.pools):
         for group in (plan.groups[index] for index in pool.groups):
             groups.add_row(group.name, _keeps(group), _size(pool.page_bytes), str(number))
         for tier, slots in sorted(pool.slots.items()):
             size = slots * pool.page_bytes
-            tiers.add_row(
-                str(number), tier.label, f"{slots:,}", _size(size), *[_size(size // config.ranks)] * spans
-            )
+            sizes = [size, size // config.ranks] if spans else [size]
+            tiers.add_row(str(number), tier.label, f"{slots:,}", *map(_size, sizes))
     limits = (
         f"tokens_per_block {plan.tokens_per_block}, max_seq_len {plan.max_seq_len}, "
         f"max_batch_size {plan.max_batch_size}"

@@ -191,9 +191,8 @@ class Ledger:
         for page in pages:
             self.forget(page)
             if page.busy and self.storage and Tier.DISK in self.pools:
-                self.storage.delete(
-                    header_of(page)
-                )  # It may be on its way there, and the purge is about to be answered.
+                # It may be on its way there, and the purge is about to be answered.
+                self.storage.delete(header_of(page))
             if page.disk_slot == NO_SLOT or page.busy:
                 continue
             if page.tier is Tier.DISK:

@@ -328,9 +328,8 @@ class StateTable(BlockTable):
         return [DEFAULT_PRIORITY if priority is None else priority]
 
     def _owner(self, block: int) -> Owner:
-        return (
-            super()._owner(block) if self.pages else self.terms.owner
-        )  # The first page is the state itself.
+        # The first page is the state itself.
+        return super()._owner(block) if self.pages else self.terms.owner
 
     def _keep(self, snapshot: Page | None, block: int) -> None:
         assert snapshot is not None

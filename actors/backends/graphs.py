@@ -29,7 +29,7 @@ def split_bytes(group: AttentionGroup, tile_queries: int = 128, least_tiles: int
 
 
 def workspace_bytes(group: AttentionGroup, rows: int) -> int:
-    """In a graph, it always splits them."""
+    """In a graph the keys are always split, however many rows there are."""
     per_kv_head = group.query_heads // group.kv_heads
     tile_queries = 16 if per_kv_head <= 16 else 128
     return split_bytes(group, tile_queries, rows + blocks_for(rows * per_kv_head, tile_queries))
@@ -88,9 +88,8 @@ class DecodeGraphs:
     def record(self, bucket: Bucket, forward: Forward) -> None:
         """Capture a bucket that has been planned. The largest goes first, and the rest reuse its memory."""
         tokens = self.tokens[: bucket.rows]
-        hidden = forward(
-            tokens
-        )  # Libraries set themselves up on a shape's first use, which no graph can hold.
+        # Libraries set themselves up on a shape's first use, which no graph can hold.
+        hidden = forward(tokens)
         if self._hidden is None:
             self._hidden = hidden
         graph = torch.cuda.CUDAGraph()

@@ -50,11 +50,8 @@ class Crew:
         self._aborts: list[threading.Thread] = []
         self._processes: list[RankProcess] = []
         parent = tempfile.gettempdir()
-        self._folder = Path(
-            tempfile.mkdtemp(
-                prefix="saltern-ranks-", dir=parent if len(parent) <= _LONGEST_PARENT else "/tmp"
-            )
-        )
+        parent = parent if len(parent) <= _LONGEST_PARENT else "/tmp"
+        self._folder = Path(tempfile.mkdtemp(prefix="saltern-ranks-", dir=parent))
         self._listener = socket.socket(socket.AF_UNIX)
         try:
             self._listener.bind(str(self._folder / SOCKET))
@@ -146,9 +143,7 @@ class Crew:
                 selector.register(link.pulse.socket, selectors.EVENT_READ, rank)
             heard = dict.fromkeys(range(1, self._config.ranks), time.monotonic())
             while self._failure is None:
-                now = (
-                    time.monotonic()
-                )  # Before the look, or a pause of this process would count against them.
+                now = time.monotonic()  # Before the look, so a pause of this process counts against nobody.
                 for key, _ in selector.select(_POLL_S):
                     heard[key.data] = time.monotonic()
                     self._listen_to(key.data)

@@ -43,9 +43,7 @@ def follow(
                 say(None)
                 if not selector.select(patience_s if kills_frozen_leader else None):
                     logger.error("Rank 0 has been silent for %g s, so rank %d ends it.", patience_s, rank)
-                    os.kill(
-                        orders["leader"], signal.SIGKILL
-                    )  # Its socket is open, so the id is still its own.
+                    os.kill(orders["leader"], signal.SIGKILL)  # Its socket is open, so the id is not stale.
                 patience_s = min(link.pulse.receive(), _LONGEST_WAIT_S)
                 time.sleep(_PULSE_S)
         shutil.rmtree(folder, ignore_errors=True)  # The leader may have been killed.
@@ -62,7 +60,7 @@ def follow(
             pulse.join()
 
     def work() -> None:
-        with long_lived():  # Only now, so that the leader hears a pulse while torch loads.
+        with long_lived():  # Only now, so that the pulse does not wait for torch.
             from actors.ranks.hand import Hand
 
         hand = Hand(EngineConfig.model_validate(orders["config"]), rank, orders["threads"])
