@@ -89,7 +89,13 @@ class Dispatcher:
         _ = self.info
 
     async def healthy(self) -> bool:
-        return self._roster.started and bool(self._roster.serving())
+        if not self._roster.started:
+            return False
+        try:
+            await self._roster.wait_for_any(0)  # As a new request would, in the midst of a rolling update.
+        except UnavailableError:
+            return False
+        return True
 
     async def stream(self, request: Request) -> AsyncGenerator[Update, None]:
         progress = Progress(request, self._config.max_failovers)

@@ -105,6 +105,13 @@ async def test_a_full_queue_is_passed_over_until_all_are_full(dispatcher, wire):
     assert await dispatcher.healthy()
 
 
+async def test_health_holds_as_the_last_old_replica_gives_way_to_the_first_new_one(dispatcher, wire):
+    wire.engines, wire.running = wire.engines | {"new": wire.engines["a"]}, ["new"]
+    assert await dispatcher.healthy()
+    wire.running = []
+    assert not await dispatcher.healthy()
+
+
 async def test_a_bad_request_is_not_tried_again(dispatcher, wire):
     wire.faults = dict.fromkeys("ab", InvalidRequestError("prompt", "too long"))
     with pytest.raises(InvalidRequestError):
