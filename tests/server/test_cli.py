@@ -1,6 +1,5 @@
-"""The command's refusals, its plan, its benchmark and its soak."""
+"""The command's refusals and its plan."""
 
-import json
 import re
 import signal
 import socket
@@ -21,7 +20,7 @@ def saltern(*arguments):
         try:
             output, errors = child.communicate()
         finally:
-            child.terminate()  # After a timeout. A kill would leave the soak's cluster running.
+            child.terminate()  # After a timeout. A kill would leave its cluster running.
     return subprocess.CompletedProcess(command, child.returncode, output, errors)
 
 
@@ -100,10 +99,3 @@ def test_plan_prints_each_ranks_part_and_how_many_gpus_a_host_needs(tmp_path, ti
 
 def test_bench_names_a_server_that_does_not_answer():
     assert "no answer from http://127.0.0.1" in refusal("bench", "--url", f"127.0.0.1:{free_port()}")
-
-
-def test_a_short_soak_passes(tiny_model):
-    result = saltern("soak", tiny_model, "--minutes", 0.4, "--json")
-    assert result.returncode == 0, result.stdout + result.stderr
-    report = json.loads(result.stdout)
-    assert report["requests"] > 10 and report["replicas_killed"] and report["redis_killed"]

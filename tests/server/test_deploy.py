@@ -12,10 +12,12 @@ from playwright.sync_api import expect
 from prometheus_client.parser import text_string_to_metric_families
 from typer.testing import CliRunner
 
+from actors import Engine
 from cluster.cli import app
 from tests.helm.chart import CHART, render, serve_config
 from tests.server.browser import open_page
 from tests.server.client import BLOCK, Answer, Client, eventually, prompt, retained, steady_load
+from tests.server.logits import check_cold_and_warm
 from tests.server.ray_cluster import ADMIN_KEY, RayCluster
 
 pytestmark = pytest.mark.timeout(600)
@@ -200,6 +202,11 @@ def test_the_page_asks_for_the_key_and_follows_the_cluster(cluster, chart):
 
         page.context.set_offline(True)
         expect(page.get_by_role("status")).to_contain_text("No answer", timeout=30_000)
+
+
+def test_two_tensor_ranks_give_the_logits_of_one(cluster, chart, tiny_model):
+    with Engine(tiny_model) as one_rank:
+        check_cold_and_warm(Client(cluster.url, KEYS["search"]), one_rank)
 
 
 def test_a_bad_setting_is_named_and_the_running_application_serves_on(cluster, chart):

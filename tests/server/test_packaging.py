@@ -1,5 +1,6 @@
 """Saltern works when installed outside the checkout. The dependencies are those already installed here."""
 
+import json
 import shutil
 import subprocess
 import sys
@@ -9,17 +10,19 @@ from pathlib import Path
 
 import pytest
 
-from cluster.local.processes import ServerProcess
-from tests.server.client import Client
-
 CHECKOUT = Path(__file__).parents[2]
 PACKAGES = ("actors", "cluster", "kvcache", "router")
 
 
 def run(*command, cwd):
-    result = subprocess.run(list(map(str, command)), cwd=cwd, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(list(map(str, command)), cwd=cwd, text=True, **pipes) as child:
+        try:
+            output, errors = child.communicate()
+        finally:
+            child.terminate()  # After a timeout. A kill would leave the soak's cluster running.
+    assert child.returncode == 0, output + errors
+    return output
 
 
 @pytest.fixture(scope="module")
@@ -59,12 +62,8 @@ def test_a_copy_installed_from_git_runs(clone, tiny_model, tmp_path):
     assert "every token" in run(saltern, "plan", tiny_model, cwd=tmp_path)
 
 
-def test_a_copy_installed_from_a_wheel_serves(clone, tiny_model, tmp_path):
+def test_a_copy_installed_from_a_wheel_passes_a_short_soak(clone, tiny_model, tmp_path):
     run(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, cwd=clone)  # From the sdist.
     saltern = install(next(tmp_path.glob("*.whl")), clone, tmp_path)
-    server = ServerProcess([tiny_model], tmp_path / "log", command=[saltern])
-    try:
-        server.wait_until_ready(240)
-        assert Client(server.url).complete([5, 6, 7]).usage["completion_tokens"] == 8
-    finally:
-        assert server.stop() == 0
+    report = json.loads(run(saltern, "soak", tiny_model, "--minutes", 0.4, "--json", cwd=tmp_path))
+    assert report["requests"] > 10 and report["replicas_killed"] and report["redis_killed"]

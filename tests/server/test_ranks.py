@@ -1,4 +1,7 @@
-"""`saltern serve` with replicas of several processes, joined by gloo, against one rank."""
+"""`saltern serve` with replicas of several processes, joined by gloo, against one rank.
+
+test_deploy.py has two tensor ranks alone.
+"""
 
 import ipaddress
 import os
@@ -7,12 +10,9 @@ from pathlib import Path
 
 import psutil
 import pytest
-import torch
 
 from actors import Engine
 from cluster.local.processes import is_alive
-from tests.model.backends import assert_within
-from tests.model.checkpoints import VOCAB_SIZE
 from tests.server.client import (
     BLOCK,
     Answer,
@@ -24,10 +24,7 @@ from tests.server.client import (
     retained,
     steady_load,
 )
-
-TOLERANCE = 1e-4  # In the logprob of any token of the vocabulary.
-LABELS = list(range(VOCAB_SIZE))
-KEPT = prompt("kept", 5 * BLOCK + 3)
+from tests.server.logits import KEPT, check_cold_and_warm, check_logits
 
 
 @pytest.fixture(scope="module")
@@ -41,31 +38,6 @@ def tiers(tmp_path_factory):
     """All servers here have one disk tier."""
     disk = {"disk_cache_size": "64MiB", "disk_cache_path": str(tmp_path_factory.mktemp("pages"))}
     return {"max_tokens": 2048, "host_cache_size": "2MiB", "eviction": "lru", **disk}
-
-
-def check_logits(client, one_rank, query, **fields):
-    """Returns the tokens that were hit in each tier."""
-    items = [[], prompt("item", 1), prompt("item", 2 * BLOCK + 1)]
-    reply = client.post("/v1/score", {"query": query, "items": items, "label_token_ids": LABELS, **fields})
-    wanted = one_rank.score(query, items, LABELS, cache_store=False).scores
-    assert_within(torch.tensor(reply["scores"]).log(), torch.tensor(wanted).log(), TOLERANCE)
-    return {tier: tokens for tier, tokens in reply["kv_cache"]["hit_tokens"].items() if tokens}
-
-
-def check_cold_and_warm(client, one_rank):
-    assert check_logits(client, one_rank, KEPT, **retained(90)) == {}
-    eventually(lambda: client.tiers(KEPT))
-    assert check_logits(client, one_rank, KEPT) == {"device": len(KEPT) - 1}
-    assert check_logits(client, one_rank, KEPT, cache_salt="another") == {}
-
-    tokens, greedy = prompt("decoded", 21), {"temperature": 0, "ignore_eos": True}
-    (wanted,) = one_rank.generate(tokens, max_tokens=40, logprobs=0, cache_store=False, **greedy).choices
-    for cached in 0, len(tokens) - 1:
-        reply = client.post("/v1/completions", client.body(tokens, 40, logprobs=0))
-        assert (Answer.of([reply]).text, Answer.of([reply]).cached) == (wanted.text, cached)
-        actual = reply["choices"][0]["logprobs"]["token_logprobs"]
-        assert actual == pytest.approx([each.logprob for each in wanted.logprobs], abs=TOLERANCE)
-        eventually(lambda: client.tiers(tokens))
 
 
 def test_two_by_two_ranks_through_every_tier_and_then_gone(start_server, small_model, tiers, one_rank):
@@ -99,16 +71,10 @@ def test_two_by_two_ranks_through_every_tier_and_then_gone(start_server, small_m
         assert "raylet" not in server.log.read_text()
 
 
-def test_two_tensor_ranks_read_no_page_of_another_sharding(start_server, small_model, tiers, one_rank):
-    with Engine(small_model, kv_cache=tiers) as engine:  # Its pages have the same size in bytes.
-        engine.generate(KEPT, max_tokens=1)
-    assert list(Path(tiers["disk_cache_path"]).rglob("*.page"))
-    with start_server(small_model, tensor_parallel_size=2, kv_cache=tiers) as server:
-        check_cold_and_warm(Client(server.url), one_rank)
-
-
 @pytest.fixture(scope="module")
 def pair(start_server, small_model, tiers, redis_server):
+    with Engine(small_model, kv_cache=tiers) as engine:  # Its pages have the same size in bytes.
+        engine.generate(KEPT, max_tokens=1)
     flags = "--replicas", "2", "--redis-url", redis_server.url
     with start_server(
         small_model, *flags, context_parallel_size=2, rank_timeout_s=10, kv_cache=tiers
@@ -120,7 +86,8 @@ def test_ten_salts_spread_and_each_hits_with_redis(pair):
     check_affinity(Client(pair.url), "redis")
 
 
-def test_two_context_ranks(pair, one_rank):
+def test_two_context_ranks_read_no_page_of_another_sharding(pair, tiers, one_rank):
+    assert list(Path(tiers["disk_cache_path"]).rglob("*.page"))
     check_cold_and_warm(Client(pair.url), one_rank)
 
 

@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 import psutil
 import pytest
 
+from kvcache.carrier import REST_S
 from tests.model.checkpoints import tiny_llama
 from tests.server.client import BLOCK, Client, at_once, eventually, prompt, retained
 
@@ -40,8 +41,13 @@ def disk(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def running(start_server, tiny_model, disk):
-    with start_server(**tiered(tiny_model, disk)) as server:
+def model(tmp_path_factory):
+    return tiny_llama(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def running(start_server, model, disk):
+    with start_server(**tiered(model, disk)) as server:
         yield server
 
 
@@ -212,14 +218,15 @@ def test_the_highest_priority_on_twice_the_pool_blocks_nobody(client):
 
 
 @pytest.mark.timeout(600)
-def test_pages_outlive_a_restart_but_not_a_change_of_weights_or_rope(start_server, tmp_path):
-    model = tiny_llama(tmp_path / "model")
-    settings = tiered(model, tmp_path / "pages")
-    tokens = prompt("restart", 6 * BLOCK + 1)
-    with start_server(**settings) as server:
-        first = Client(server.url).complete(tokens, **retained(80, duration_ms=3_600_000))
+def test_pages_outlive_a_restart_but_not_a_change_of_weights_or_rope(start_server, running, model, disk):
+    """It stops the server that the others share, so it comes last."""
+    client, tokens = Client(running.url), prompt("restart", 6 * BLOCK + 1)
+    client.post("/v1/cache/purge", {"all": True})
+    time.sleep(REST_S)  # An earlier test has made the disk fail, and it is passed over for so long.
+    first = client.complete(tokens, **retained(80, duration_ms=3_600_000))
+    assert running.stop() == 0
 
-    with start_server(**settings) as server:
+    with start_server(**tiered(model, disk)) as server:
         client = Client(server.url)
         (blocks,) = client.lookup(tokens).values()
         assert [(block["tier"], block["priority"]) for block in blocks] == [("disk", 80)] * 6
