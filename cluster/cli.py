@@ -92,12 +92,13 @@ def plan(
     sizes = {"tensor_parallel_size": tensor_parallel_size, "context_parallel_size": context_parallel_size}
     settings = _settings(config, model=model, replicas=replicas, **sizes)
 
-    from actors.engine.planning import plan_memory_for
+    from actors.engine.planning import layout_for, plan_memory_for
     from cluster.plan import describe_plan
 
     with _refusing(ValueError):
-        memory = plan_memory_for(settings.engine(), replicas_on_host=settings.replicas)
-    Console(markup=False, highlight=False).print(describe_plan(settings, memory))
+        layout = layout_for(settings)
+        memory = plan_memory_for(settings, layout, replicas_on_host=settings.replicas)
+    Console(markup=False, highlight=False).print(describe_plan(settings.model, layout, memory))
 
 
 @app.command()

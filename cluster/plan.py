@@ -4,8 +4,6 @@ from pydantic import ByteSize
 from rich.console import Group
 from rich.table import Table
 
-from actors.config import EngineConfig
-from actors.engine.planning import layout_for
 from actors.models.layout import ModelLayout
 from kvcache.groups import LayerGroup, StateGroup, WindowGroup
 from kvcache.quota import MemoryPlan
@@ -30,8 +28,8 @@ def _ranks(layout: ModelLayout) -> str:
     )
 
 
-def describe_plan(config: EngineConfig, plan: MemoryPlan) -> Group:
-    spans = config.ranks > 1
+def describe_plan(model: str, layout: ModelLayout, plan: MemoryPlan) -> Group:
+    spans = layout.sharding.ranks > 1
     groups = Table("Layer group", "A sequence keeps", "Page", "Pool")
     tiers = Table("Pool", "Tier", "Slots", *(["Size", "For each rank"] if spans else ["Size"]))
     for number, pool in enumerate(plan.pools):
@@ -39,11 +37,11 @@ def describe_plan(config: EngineConfig, plan: MemoryPlan) -> Group:
             groups.add_row(group.name, _keeps(group), _size(pool.page_bytes), str(number))
         for tier, slots in sorted(pool.slots.items()):
             size = slots * pool.page_bytes
-            sizes = [size, size // config.ranks] if spans else [size]
+            sizes = [size, size // layout.sharding.ranks] if spans else [size]
             tiers.add_row(str(number), tier.label, f"{slots:,}", *map(_size, sizes))
     limits = (
         f"tokens_per_block {plan.tokens_per_block}, max_seq_len {plan.max_seq_len}, "
         f"max_batch_size {plan.max_batch_size}"
     )
-    ranks = [_ranks(layout_for(config))] if spans else []
-    return Group(f"Each replica of {config.model}", *ranks, limits, groups, tiers, *plan.notes)
+    ranks = [_ranks(layout)] if spans else []
+    return Group(f"Each replica of {model}", *ranks, limits, groups, tiers, *plan.notes)

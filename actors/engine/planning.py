@@ -75,9 +75,8 @@ def layout_for(config: EngineConfig) -> ModelLayout:
     return ModelLayout.of(Checkpoint.open(config.model, weights=False), config)
 
 
-def plan_memory_for(config: EngineConfig, *, replicas_on_host: int = 1) -> MemoryPlan:
+def plan_memory_for(config: EngineConfig, layout: ModelLayout, *, replicas_on_host: int = 1) -> MemoryPlan:
     """The plan that an engine would make, without loading its weights."""
-    layout = layout_for(config)
     if not (layout.on_gpu and torch.cuda.is_available()):
         return plan_for_layout(config, layout, None, replicas_on_host)
     free_bytes = max(0, torch.cuda.get_device_properties(0).total_memory - layout.weight_bytes)

@@ -67,8 +67,9 @@ class ModelLayout:
             dtype = torch.float32
             weight_dtype = None if config.dtype in ("auto", "float32") else FLOAT_TYPES[config.dtype]
         resident = (weight_dtype or stored) if backend == "cpu" and architecture.variation else dtype
+        rank_groups = sharding.groups(architecture.groups)
         return cls(
-            groups=_layer_groups(architecture.groups, sharding, config.kv_cache.tokens_per_block, dtype),
+            groups=_layer_groups(rank_groups, sharding.tensor, config.kv_cache.tokens_per_block, dtype),
             max_position_tokens=positions,
             vocab_size=architecture.config.vocab_size,
             weight_bytes=_parameters(architecture, sharding) * resident.itemsize,
@@ -79,7 +80,7 @@ class ModelLayout:
             weight_dtype=weight_dtype,
             architecture=architecture,
             sharding=sharding,
-            rank_groups=sharding.groups(architecture.groups),
+            rank_groups=rank_groups,
         )
 
 
@@ -93,12 +94,11 @@ def _objection(architecture: Architecture, sharding: Sharding) -> str | None:
     return sharding.objection(architecture.groups)
 
 
-def _layer_groups(
-    groups: Groups, sharding: Sharding, tokens_per_block: int, dtype: torch.dtype
-) -> list[LayerGroup]:
+def _layer_groups(groups: Groups, parts: int, tokens_per_block: int, dtype: torch.dtype) -> list[LayerGroup]:
+    """`groups` are one rank's, which holds one of an attention page's equal `parts`."""
     result: list[LayerGroup] = []
-    for group in sharding.groups(groups).attention:
-        size = sharding.tensor * math.prod(group.page_shape(tokens_per_block)) * dtype.itemsize
+    for group in groups.attention:
+        size = parts * math.prod(group.page_shape(tokens_per_block)) * dtype.itemsize
         window = group.window_tokens
         result.append(WindowGroup("window", size, window) if window else LayerGroup("full", size))
     if groups.mamba:

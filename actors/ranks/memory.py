@@ -26,10 +26,11 @@ class SpreadMemory(PageMemory):
         self._crew = crew
         self._channels = [link.copies for link in crew.links]
         self._lock = threading.Lock()
+        each = sharding.memory(plan)
         with crew.fatal():
             for channel in self._channels:
-                channel.send(sharding.memory(plan))
-            super().__init__(sharding.memory(plan), device)
+                channel.send(each)
+            super().__init__(each, device)
             for channel in self._channels:
                 channel.receive()
 

@@ -50,15 +50,14 @@ def _check(config: EngineConfig, replicas: int) -> Findings:
     with long_lived():
         import torch
 
-        from actors.engine.planning import plan_memory_for
-        from actors.models.checkpoint import Checkpoint
-        from actors.runner import ModelLayout
+        from actors.engine.planning import layout_for, plan_memory_for
 
-    gpus = torch.cuda.device_count() if ModelLayout.of(Checkpoint.open(config.model), config).on_gpu else 0
+    layout = layout_for(config)
+    gpus = torch.cuda.device_count() if layout.on_gpu else 0
     if (gpus or config.backend == "cuda") and replicas * config.ranks > gpus:
         own = "a GPU" if config.ranks == 1 else f"{config.ranks} GPUs"
         raise ValueError(f"replicas: each of {replicas} needs {own} of its own, and this machine has {gpus}")
-    return Findings(gpus, list(plan_memory_for(config, replicas_on_host=replicas).notes))
+    return Findings(gpus, list(plan_memory_for(config, layout, replicas_on_host=replicas).notes))
 
 
 if __name__ == "__main__":

@@ -97,5 +97,11 @@ def test_plan_prints_each_ranks_part_and_how_many_gpus_a_host_needs(tmp_path, ti
     assert refused.exit_code == 2 and "set it to 1, 2 or 4" in refused.output
 
 
+def test_a_connector_is_refused_with_several_ranks(tmp_path):
+    (config := tmp_path / "c.yaml").write_text("kv_cache: {connector: {import_path: 'a:b'}}")
+    line = refusal("serve", "--config", config, "--context-parallel-size", 2)
+    assert "kv_cache.connector" in line and "context_parallel_size to 1" in line
+
+
 def test_bench_names_a_server_that_does_not_answer():
     assert "no answer from http://127.0.0.1" in refusal("bench", "--url", f"127.0.0.1:{free_port()}")
