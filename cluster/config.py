@@ -22,6 +22,7 @@ class ConfigError(ValueError):
 class ClusterConfig(EngineConfig, ApiSettings):
     replicas: PositiveInt = 1
     ingress_replicas: PositiveInt = 1
+    ingress_port: int | None = Field(None, ge=1, le=65535)  # Each ingress listens here, with no proxy.
     redis_url: str | None = Field(None, repr=False)  # It may hold a password.
     routing: Literal["cost", "least-load", "round-robin"] = "cost"
     max_failovers: NonNegativeInt = 2

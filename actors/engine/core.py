@@ -60,7 +60,7 @@ class EngineCore:
         self._config = config
         self._tenants = list(shares or [""])
         self._connector = load_connector(config.kv_cache.connector) if config.kv_cache.connector else None
-        self.checkpoint = Checkpoint.open(config.model)
+        self.checkpoint = Checkpoint.open(config.model, config.revision)
         layout = ModelLayout.of(self.checkpoint, config)
         if not layout.on_gpu:  # Refuse a quota before the wait for the weights.
             plan_for_layout(config, layout, None, replicas_on_host)

@@ -72,7 +72,7 @@ def plan_for_layout(
 
 
 def layout_for(config: EngineConfig) -> ModelLayout:
-    return ModelLayout.of(Checkpoint.open(config.model, weights=False), config)
+    return ModelLayout.of(Checkpoint.open(config.model, config.revision, weights=False), config)
 
 
 def plan_memory_for(config: EngineConfig, layout: ModelLayout, *, replicas_on_host: int = 1) -> MemoryPlan:

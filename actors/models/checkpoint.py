@@ -31,7 +31,7 @@ class Checkpoint:
     path: Path
 
     @classmethod
-    def open(cls, model: str, *, weights: bool = True) -> "Checkpoint":
+    def open(cls, model: str, revision: str | None = None, *, weights: bool = True) -> "Checkpoint":
         """Find a folder or a hub model. Only what is missing from the hub's local cache is downloaded."""
         folder = Path(model).expanduser()
         if folder.is_dir():
@@ -39,19 +39,19 @@ class Checkpoint:
         elif folder.exists() or model.startswith(("/", ".", "~")):
             raise ModelError(f"{model} is not a folder; give a checkpoint's folder or its name on the hub")
         else:
-            checkpoint = cls._from_hub(model, weights)
+            checkpoint = cls._from_hub(model, revision, weights)
         checkpoint._check_supported()
         if weights and (missing := checkpoint._missing_weights()):
             raise ModelError(f"{model} has no {missing[0]}; only safetensors weights can be loaded")
         return checkpoint
 
     @classmethod
-    def _from_hub(cls, model: str, weights: bool) -> "Checkpoint":
+    def _from_hub(cls, model: str, revision: str | None, weights: bool) -> "Checkpoint":
         from actors.models import hub
 
-        folder = hub.cached(model)
+        folder = hub.cached(model, revision)
         if folder is None or (weights and cls(model, folder)._missing_weights()):
-            folder = hub.download(model)
+            folder = hub.download(model, revision=revision)
         checkpoint = cls(model, folder)
         checkpoint._check_supported()
         if weights and (missing := checkpoint._missing_weights()):

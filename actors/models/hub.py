@@ -23,10 +23,10 @@ _SMALL_FILES = (
 )
 
 
-def cached(model: str) -> Path | None:
+def cached(model: str, revision: str | None = None) -> Path | None:
     """The model's folder in the cache, if its small files are there. The hub is not contacted."""
     try:
-        config = huggingface_hub.try_to_load_from_cache(model, "config.json")
+        config = huggingface_hub.try_to_load_from_cache(model, "config.json", revision=revision)
     except errors.HFValidationError:
         return None
     if not isinstance(config, str):

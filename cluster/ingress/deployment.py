@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 def http_app(
     dispatcher: Dispatcher, config: ClusterConfig, *, loopback: bool, proxied: bool = False
 ) -> FastAPI:
-    path = Checkpoint.open(config.model, weights=False).path
+    path = Checkpoint.open(config.model, config.revision, weights=False).path
     admin_key = os.environ.get("SALTERN_ADMIN_KEY") or None
     if not (loopback or config.tenants):
         logger.warning(

@@ -191,33 +191,33 @@ class Dispatcher:
         return await purge_everywhere(scope, self._roster, self._index)
 
     async def describe(self) -> list[dict[str, Any]]:
-        return list((await self._roster.ask(self._roster.serving(), "describe")).values())
+        return list((await self._roster.ask(self._roster.serving(), "describe")).values.values())
 
     async def readings(self) -> list[Reading]:
-        found: dict[str, Reading] = await self._roster.ask(self._roster.serving(), "reading")
+        found: dict[str, Reading] = (await self._roster.ask(self._roster.serving(), "reading")).values
         lags = {replica: time.monotonic() - view.status_at for replica, view in self._mirror.replicas.items()}
         return [reading._replace(index_lag_s=lags.get(replica)) for replica, reading in found.items()]
 
     async def lookup(self, tokens: list[int], policy: CachePolicy) -> dict[str, list[PageRecord]]:
         held = await self._roster.ask(self._roster.serving(), "lookup", self._chain(tokens, policy).keys)
-        return {replica: pages for replica, pages in held.items() if pages}
+        return {replica: pages for replica, pages in held.whole("the look-up").items() if pages}
 
     async def prefetch(self, tokens: list[int], policy: CachePolicy, tier: Tier) -> dict[str, int]:
         held = await self._roster.ask(
             self._roster.serving(), "prefetch", self._chain(tokens, policy).keys, tier
         )
-        return {replica: blocks for replica, blocks in held.items() if blocks}
+        return {replica: blocks for replica, blocks in held.whole("the prefetch").items() if blocks}
 
     async def events(self) -> AsyncGenerator[tuple[str, str, CacheEvent | None], None]:
         pages = await self._roster.ask(self._roster.serving(), "events", None)
-        positions = {replica: page.seq for replica, page in pages.items()}
+        positions = {replica: page.seq for replica, page in pages.values.items()}
         while self._streaming_events:
             await asyncio.sleep(_EVENT_POLL_S)
             # A replica that starts later is read from its first event.
             positions = {replica: positions.get(replica, 0) for replica in self._roster.handle.replicas()}
             reads = (self._roster.ask([replica], "events", seq) for replica, seq in positions.items())
             for answers in await asyncio.gather(*reads):
-                for replica, page in answers.items():
+                for replica, page in answers.values.items():
                     positions[replica] = page.seq
                     for event in [None] if page.events is None else page.events:
                         yield replica, page.epoch, event

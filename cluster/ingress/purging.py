@@ -19,7 +19,7 @@ async def purge_everywhere(scope: Scope, roster: Roster, index: IndexStore) -> d
         async with asyncio.timeout(CALL_TIMEOUT_S):
             at = max(at, PurgeLog((await index.purges([], b""))[1] or ()).latest(scope) + 0.001)
     replicas = roster.handle.replicas()
-    pages: dict[str, int] = await roster.ask(replicas, "purge", Purge(scope, at))
+    pages: dict[str, int] = (await roster.ask(replicas, "purge", Purge(scope, at))).values
     with suppress(Exception):  # The replicas hand it to the index when that is back.
         async with asyncio.timeout(CALL_TIMEOUT_S):
             await index.purges([Purge(scope, at)], b"")

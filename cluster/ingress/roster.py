@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing
-from typing import Any
+from typing import Any, NamedTuple
 
 from actors.meter import Ticket
 from actors.peers import PeerFetch
@@ -15,6 +15,26 @@ from router.pinning import CALL_ERRORS, PinnedHandle
 POLL_S = 0.2
 _ANSWER_TIMEOUT_S = 5.0
 _SILENCE_S = 10.0
+
+
+class Answers(NamedTuple):
+    """What came of asking several replicas. Each is in one of the two."""
+
+    values: dict[str, Any]
+    failures: dict[str, Exception]
+
+    def whole(self, what: str) -> dict[str, Any]:
+        """The values, if every replica gave one. `what` was asked for, as in "the purge"."""
+        if self.failures:
+            causes = (f"{name} ({_cause(error)})" for name, error in self.failures.items())
+            raise UnavailableError(f"{what} failed on replica {', '.join(causes)}; send it again")
+        return self.values
+
+
+def _cause(error: Exception) -> str:
+    """Ray's own errors quote tracebacks and addresses, which are not for clients."""
+    cause = getattr(error, "cause", error)
+    return str(cause) if isinstance(cause, UnavailableError) else "no answer"
 
 
 class Roster:
@@ -37,7 +57,7 @@ class Roster:
         while True:
             running = self.handle.replicas()
             self._greeted.intersection_update(running)
-            greetings: dict[str, Greeting] = await self.ask(set(running) - self._greeted, "greet")
+            greetings: dict[str, Greeting] = (await self.ask(set(running) - self._greeted, "greet")).values
             self._met = self._met.intersection(running).union(greetings)
             # In an update to another model, the other one's replicas would misread this ingress's tokens.
             greetings = {replica: each for replica, each in greetings.items() if each.model == self._model}
@@ -56,19 +76,18 @@ class Roster:
                 raise UnavailableError("no replica is running; try again shortly")
             await asyncio.sleep(POLL_S)
 
-    async def ask(self, replicas: Iterable[str], method: str, *args: Any) -> dict[str, Any]:
-        """The answers of those that give one."""
-        answers = {}
+    async def ask(self, replicas: Iterable[str], method: str, *args: Any) -> Answers:
+        answers = Answers({}, {})
 
         async def ask_one(replica: str) -> None:
             try:
                 async with asyncio.timeout(_ANSWER_TIMEOUT_S):
-                    answers[replica] = await self.handle.call(replica, method, *args)
-            except (UnavailableError, *CALL_ERRORS):
-                return
+                    answers.values[replica] = await self.handle.call(replica, method, *args)
+            except (UnavailableError, *CALL_ERRORS) as error:
+                answers.failures[replica] = error
 
         await asyncio.gather(*map(ask_one, replicas))
-        return dict(sorted(answers.items()))
+        return Answers(*(dict(sorted(part.items())) for part in answers))
 
     async def stream(
         self, replica: str, request: Request, fetch: PeerFetch | None, ticket: Ticket

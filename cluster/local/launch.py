@@ -59,7 +59,8 @@ def _with_absolute_paths(config: ClusterConfig) -> ClusterConfig:
     """Downloads the model. Ray's processes have another home and another working folder."""
     located = config.model_copy(deep=True)
     located.served_model_name = config.model_name
-    located.model = str(Checkpoint.open(config.model).path.absolute())
+    located.model = str(Checkpoint.open(config.model, config.revision).path.absolute())
+    located.revision = None
     if disk := config.kv_cache.disk_cache_path:
         located.kv_cache.disk_cache_path = disk.expanduser().absolute()
     return located

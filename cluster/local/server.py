@@ -17,10 +17,11 @@ from types import FrameType
 
 import psutil
 import ray
-import uvicorn
 import uvloop
 from ray import serve
+from starlette.types import ASGIApp
 
+from cluster.api.server import HttpServer
 from cluster.app import INDEX, REPLICA, bind_replicas
 from cluster.config import ClusterConfig
 from cluster.ingress.deployment import http_app
@@ -103,11 +104,7 @@ async def _serve(
         gc.freeze()
         say(f"Logs are in {folder}/session_latest/logs/serve until the server stops")
         say(_invitation(host, port, config.model_name))
-        options = uvicorn.Config(
-            app, log_level="warning", access_log=False, timeout_keep_alive=75, lifespan="off"
-        )
-        options.timeout_graceful_shutdown = round(config.drain_timeout_s)
-        await _HttpServer(options, dispatcher, say).serve([listener])
+        await _HttpServer(app, config, dispatcher, say).serve([listener])
     finally:
         await dispatcher.close()
 
@@ -143,9 +140,11 @@ def _invitation(host: str, port: int, model: str) -> str:
     )
 
 
-class _HttpServer(uvicorn.Server):
-    def __init__(self, options: uvicorn.Config, dispatcher: Dispatcher, say: Callable[[str], None]) -> None:
-        super().__init__(options)
+class _HttpServer(HttpServer):
+    def __init__(
+        self, app: ASGIApp, config: ClusterConfig, dispatcher: Dispatcher, say: Callable[[str], None]
+    ) -> None:
+        super().__init__(app, config.limits, config.drain_timeout_s)
         self._dispatcher = dispatcher
         self._say = say
 
