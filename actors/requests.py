@@ -49,6 +49,7 @@ class ModelInfo:
     end_tokens: frozenset[int]
     # The checkpoint's generation defaults, under the field names of `Sampling`, and `max_tokens`.
     defaults: dict[str, float]
+    weights_id: str = ""  # A stream can go on only at an engine with the same one.
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,7 +13,7 @@ from actors.backends.staging import upload
 from actors.backends.threads import usable_cpus
 from actors.config import EngineConfig
 from actors.models.checkpoint import Checkpoint, ModelError
-from actors.models.fingerprint import fingerprint
+from actors.models.fingerprint import fingerprint, weights_id
 from actors.models.layout import ModelLayout
 from actors.models.readout import Reading, Readout
 from actors.models.shard import Shard
@@ -69,7 +69,8 @@ class ModelRunner:
             self._shard = Shard(checkpoint, layout, threads, mesh, self.crew.together if self.crew else None)
             self.device = self._shard.ops.device
             self._readout = Readout(self._shard)
-            self.fingerprint = fingerprint(layout, self._shard.weights.digest(threads))
+            digest = self._shard.weights.digest(threads)
+            self.fingerprint, self.weights_id = fingerprint(layout, digest), weights_id(layout, digest)
             if self.crew:
                 self.crew.assemble(self.device)
         except BaseException:

@@ -1,8 +1,9 @@
-"""One name for all that decides the contents of a model's pages."""
+"""Names for all that decides a model's answers, and the contents of its pages."""
 
 import hashlib
 import json
 from dataclasses import asdict
+from typing import Any
 
 from actors.models.layout import ModelLayout
 
@@ -12,6 +13,22 @@ _PAGE_LAYOUT = "layers, key or value, tokens, heads, dim; layers, history then h
 
 def fingerprint(layout: ModelLayout, weights_digest: str) -> str:
     architecture = layout.architecture
+    facts = _model_facts(layout, weights_digest) | {
+        "layers": [asdict(architecture.groups), architecture.places],
+        "pages": [_PAGE_LAYOUT, str(layout.dtype), layout.tokens_per_block],
+    }
+    if layout.sharding.ranks > 1:  # One rank keeps the fingerprint under which its pages are stored.
+        facts["sharding"] = [layout.sharding.tensor, layout.sharding.context]
+    return _hash(facts)
+
+
+def weights_id(layout: ModelLayout, weights_digest: str) -> str:
+    """The same for engines that compute the same model, however they cut and shard its pages."""
+    return _hash(_model_facts(layout, weights_digest))
+
+
+def _model_facts(layout: ModelLayout, weights_digest: str) -> dict[str, Any]:
+    architecture = layout.architecture
     if architecture.variation is None:
         from actors.models.generic.screening import settings
 
@@ -20,12 +37,8 @@ def fingerprint(layout: ModelLayout, weights_digest: str) -> str:
         # YaRN and LongRoPE take their factor from the context length when it is not given.
         rope = architecture.config.rope_parameters, layout.max_position_tokens
         model = asdict(architecture.variation) | {"rope": rope}
-    facts = {
-        "weights": [weights_digest, str(layout.weight_dtype)],
-        "model": model,
-        "layers": [asdict(architecture.groups), architecture.places],
-        "pages": [_PAGE_LAYOUT, str(layout.dtype), layout.tokens_per_block],
-    }
-    if layout.sharding.ranks > 1:  # One rank keeps the fingerprint under which its pages are stored.
-        facts["sharding"] = [layout.sharding.tensor, layout.sharding.context]
+    return {"weights": [weights_digest, str(layout.weight_dtype)], "model": model}
+
+
+def _hash(facts: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()[:32]
