@@ -18,9 +18,11 @@ from actors.config import EngineConfig
 from actors.importing import long_lived
 from actors.index import IndexAddress, open_index
 from actors.meter import Meter, Reading, Ticket, Totals
+from actors.models.checkpoint import Checkpoint
 from actors.peers import PeerFetch, Peers
 from actors.ranks.placement import ActorRank
 from actors.requests import (
+    GenerateRequest,
     InvalidRequestError,
     ModelInfo,
     QueueFullError,
@@ -36,7 +38,7 @@ from kvcache.keys import Key
 from kvcache.manager import Census
 from kvcache.purges import Purge
 from kvcache.tiers import Tier
-from router.pinning import PinnedHandle
+from router.pinning import PinnedHandle, fewest_replicas
 from router.publisher import Publisher
 from router.purges import PurgeSync
 from router.status import ReplicaStatus
@@ -52,7 +54,9 @@ _CENSUS_WAIT_S = 1.0
 class Greeting(NamedTuple):
     info: ModelInfo
     replicas: int  # How many the deployment is meant to have.
-    model: str = ""
+    max_batch_size: int
+    model: str
+    revision: str | None
     has_served: bool = False
 
 
@@ -68,6 +72,8 @@ class Replica:
             from actors.engine.core import EngineCore
 
         log_request_ids()
+        # Serve gives up for good after three failed starts, which a short outage of the hub would use up.
+        await asyncio.to_thread(Checkpoint.open, config.model, config.revision, patience_s=math.inf)
         context = serve.get_replica_context()
         self._id: str = context.replica_id.unique_id
         neighbours = _replicas_on_host(context.world_size, config.ranks)
@@ -83,7 +89,8 @@ class Replica:
         siblings = PinnedHandle(serve.get_deployment_handle(context.deployment, context.app_name))
         self._peers = Peers(self._engine, siblings, self._id)
         self._streams = 0
-        self._model = config.model
+        self._config = config
+        self._prompts: dict[str, list[int]] = {}
         self._totals = Totals()
         self._census = Census({}, {})
         self._counting: asyncio.Task[None] | None = None
@@ -107,15 +114,34 @@ class Replica:
         self._engine.check_health()
 
     async def greet(self) -> Greeting:
-        self._engine.check_health()
-        replicas = serve.get_replica_context().world_size
-        return Greeting(self._engine.info, replicas, self._model, self._totals.outcomes.total() > 0)
+        engine, config = self._engine, self._config
+        replicas, has_served = serve.get_replica_context().world_size, self._totals.outcomes.total() > 0
+        return Greeting(
+            engine.info, replicas, engine.plan.max_batch_size, config.model, config.revision, has_served
+        )
+
+    async def fewest_replicas(self) -> int:
+        return fewest_replicas()
+
+    async def hold_prompt(self, name: str, tokens: list[int]) -> AsyncGenerator[bool, None]:
+        """Keep a prompt for the requests that name it, until this call is cancelled."""
+        self._prompts[name] = tokens
+        try:
+            yield True
+            await asyncio.Future()
+        finally:
+            del self._prompts[name]
 
     async def stream(
-        self, request: Request, fetch: PeerFetch | None, ticket: Ticket
+        self, request: Request, fetch: PeerFetch | None, ticket: Ticket, held_prompt: str | None
     ) -> AsyncGenerator[Update | Exception, None]:
         """A refusal travels as a value: Serve would log a raised one as a crash, and wrap it in its own."""
         REQUEST_ID.set(ticket.request_id)
+        if held_prompt is not None and isinstance(request, GenerateRequest):
+            if held_prompt not in self._prompts:
+                yield UnavailableError("the call that held the prompt has failed")
+                return
+            request = replace(request, prompt=self._prompts[held_prompt])
         meter = Meter(self._totals, request, ticket, time.monotonic())
         self._streams += 1
         try:

@@ -1,5 +1,7 @@
 """The Ray Serve application. `serve deploy` and `serve run` take `cluster.app:build`."""
 
+import logging
+import math
 import os
 import shutil
 from typing import Any
@@ -8,6 +10,7 @@ import ray
 from ray import serve
 from ray.serve import Application
 
+from actors.models.checkpoint import Checkpoint, ModelError, is_path
 from actors.peers import HAND_OVER_S
 from actors.replica import Replica
 from cluster.config import ClusterConfig, load_config
@@ -18,17 +21,21 @@ from router.pinning import PinningRouter
 
 __all__ = ["build"]
 
+logger = logging.getLogger(__name__)
+
 # The names by which Serve's `deployments:` list changes them.
 INGRESS, REPLICA, INDEX = "Ingress", "Replica", "Index"
 
 # An engine bounds its own queue, and can say 429. Serve's bound would only make calls wait unseen.
 _NO_LIMIT = 1_000_000
+_HUB_PATIENCE_S = 60.0
 
 
 def build(args: dict[str, Any]) -> Application:
     """`args` holds the same settings as the file of `saltern serve --config`."""
     # Serve shows `args` to whoever asks for its status, and the URL may hold a password.
     config = load_config(overrides={"redis_url": os.environ.get("SALTERN_REDIS_URL") or None, **args})
+    config.revision = _commit(config)
     replicas, index = bind_replicas(config, on_gpu=_wants_gpu(config))
     ingress = _deployment(
         serve.ingress()(Ingress),
@@ -57,6 +64,7 @@ def bind_replicas(
         resources={"num_cpus": 1, "num_gpus": int(on_gpu)},
         num_replicas=config.replicas,
         request_router_config=pinned,
+        health_check_timeout_s=config.freeze_timeout_s / 2,  # Serve drops a replica after three in a row.
         graceful_shutdown_timeout_s=config.drain_timeout_s + HAND_OVER_S + config.kv_cache.shutdown_flush_s,
         **options,
     )
@@ -79,6 +87,21 @@ def _deployment(target: Any, name: str, resources: dict[str, int] | None = None,
         logging_config={"enable_access_log": False},
         **options,
     )
+
+
+def _commit(config: ClusterConfig) -> str | None:
+    """Resolved once, so that a replica which starts after a push to the hub has its peers' weights."""
+    if is_path(config.model):
+        return config.revision
+    patience_s = math.inf if config.revision else _HUB_PATIENCE_S
+    try:
+        return Checkpoint.open(config.model, config.revision, weights=False, patience_s=patience_s).path.name
+    except ModelError as error:
+        if config.revision:
+            raise
+        # The other nodes may have the model where this one does not.
+        logger.warning("Each node will choose the model's revision for itself: %s.", error)
+        return None
 
 
 def _wants_gpu(config: ClusterConfig) -> bool:

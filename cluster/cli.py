@@ -147,7 +147,8 @@ def bench(
 def soak(
     model: _Model = None,
     config: _Config = None,
-    replicas: Annotated[int, typer.Option(min=2, help="How many engines to run.")] = 2,
+    replicas: Annotated[int, typer.Option(min=1, help="How many engines to run.")] = 2,
+    hostile: Annotated[bool, typer.Option("--hostile", help="Kill nothing; another tenant floods.")] = False,
     minutes: Annotated[float, typer.Option(min=0.1, max=7 * 24 * 60, help="How long the load lasts.")] = 10,
     tie_margin: Annotated[float, typer.Option(min=0, help="Closer logprobs may swap by rounding.")] = 0.01,
     seed: Annotated[int, typer.Option(help="Chooses the prompts and the mix.")] = 0,
@@ -159,11 +160,11 @@ def soak(
     from cluster.local.processes import StartError
 
     settings = _settings(
-        config, model=model, replicas=replicas, kv_cache=None if config else soaking.SMALL_CACHE
+        config, model=model, replicas=replicas, kv_cache=None if config or hostile else soaking.SMALL_CACHE
     )
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the cluster is stopped too.
     with _refusing(BenchError, StartError):
-        report = soaking.soak(settings, 60 * minutes, tie_margin, seed, _say)
+        report = soaking.soak(settings, 60 * minutes, tie_margin, seed, _say, hostile=hostile)
     fields = asdict(report) | {"passed": report.passed}
     lines = (f"{name.replace('_', ' '):<20}{value}" for name, value in fields.items() if value is not None)
     typer.echo(json.dumps(fields, indent=2) if as_json else "\n".join(lines))

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator
-from itertools import zip_longest
+from itertools import chain, zip_longest
 
 from kvcache.events import CacheEvent, Changes, RetentionNote, SharedRetention, Snapshot
 from kvcache.retention import Retention
@@ -54,7 +54,7 @@ class Outbox:
     def add_changes(self, changes: Changes | None) -> None:
         """None stands for a gap in the events."""
         if changes is None or (changes.epoch, changes.after_seq) != (self._epoch, self.seq):
-            self._start_over()
+            self._start_over(map(_note, changes.notes) if changes else ())
             return
         self.seq = changes.seq
         self._enqueue(list(_moves(changes.events)), list(map(_note, changes.notes)))
@@ -89,11 +89,10 @@ class Outbox:
         padded = [()] * (len(move_slices) - 1) + note_slices
         self._queue.extend((each or b"", some or ()) for each, some in zip_longest(move_slices, padded))
 
-    def _start_over(self) -> None:
+    def _start_over(self, unqueued: Iterable[Note] = ()) -> None:
         # A snapshot only seeds. A claim that the index never got must still beat other copies' seeds.
-        self._carried.extend(
-            note for _, notes in self._queue for note in notes if note.kind == NoteKind.CLAIM
-        )
+        unsent = chain(*(notes for _, notes in self._queue), unqueued)
+        self._carried.extend(note for note in unsent if note.kind == NoteKind.CLAIM)
         self._queue.clear()
         self._verdicts.clear()
         self.seq = None

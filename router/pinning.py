@@ -4,10 +4,14 @@ Serve's public hook can only rank candidates. It cannot refuse, it gives up a ch
 late, and it mixes up calls made for one HTTP request. So this file, and no other, uses Serve's internals.
 """
 
+import asyncio
 from collections.abc import AsyncGenerator
 from typing import Any
+from weakref import WeakValueDictionary
 
 import grpc  # type: ignore[import-untyped]
+import ray
+from ray import serve
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
@@ -17,6 +21,9 @@ from ray.serve.request_router import PendingRequest, RequestRouter, RunningRepli
 CALL_ERRORS = (ConnectionError, TimeoutError, RayError, RayServeException, grpc.RpcError)
 
 _TARGET = "_replica"
+# gRPC cancels calls at random once about 1,000 wait for a server, whoever sent them. So few are on their
+# way at a time, and a caller with many to make waits here, behind nobody's but its own.
+_CALLS_PER_LANE = 16
 
 
 class PinningRouter(RequestRouter):
@@ -39,6 +46,20 @@ class PinningRouter(RequestRouter):
         return [candidate_replicas]
 
 
+class ReplicaActor:
+    """A replica's process. Unlike a call, this reaches it behind no queue, and also while it drains."""
+
+    def __init__(self, actor: Any) -> None:
+        self._actor = actor
+
+    async def check_health(self) -> None:
+        """Raises what the replica's own `check_health` does, or one of `CALL_ERRORS`."""
+        await self._actor.check_health.remote()
+
+    async def kill(self) -> None:
+        await asyncio.to_thread(ray.kill, self._actor)  # It blocks while the head is away.
+
+
 class PinnedHandle:
     """The replicas of a deployment that uses `PinningRouter`. A call that never began raises
     ConnectionRefusedError. Make and use it on one event loop."""
@@ -47,30 +68,50 @@ class PinnedHandle:
         self._handle = handle
         self._methods: dict[tuple[str, bool, bool], DeploymentHandle[Any]] = {}
         self._router: Any = handle.options()._router
+        self._lanes: WeakValueDictionary[tuple[str | None, str, str], asyncio.Semaphore]
+        self._lanes = WeakValueDictionary()
 
     def replicas(self) -> list[str]:
         """Those that Serve last knew to be running. A draining replica is not among them."""
-        router = self._router._asyncio_router.request_router
-        return [each.unique_id for each in list(router.curr_replicas)] if router else []
+        return list(self._running())
 
-    async def call(self, replica: str | None, method: str, *args: Any, bulk: bool = False) -> Any:
+    def actor(self, replica: str) -> ReplicaActor:
+        return ReplicaActor(self._running()[replica]._actor_handle)
+
+    async def call(
+        self, replica: str | None, method: str, *args: Any, bulk: bool = False, caller: str = ""
+    ) -> Any:
         """None is any replica. `bulk` sends the arguments and the result through Ray's object store."""
-        response = self._send(replica, method, args, stream=False, bulk=bulk)
-        try:
-            return await response
-        except BaseException:
-            _cancel(response)
-            raise
+        async with self._lane(replica, method, caller):
+            response = self._send(replica, method, args, stream=False, bulk=bulk)
+            try:
+                return await response
+            except BaseException:
+                _cancel(response)
+                raise
 
-    async def stream(self, replica: str, method: str, *args: Any) -> AsyncGenerator[Any, None]:
+    async def stream(
+        self, replica: str, method: str, *args: Any, caller: str = ""
+    ) -> AsyncGenerator[Any, None]:
         """Closing the generator cancels the call."""
-        response = self._send(replica, method, args, stream=True, bulk=False)
+        response = None
         try:
+            async with self._lane(replica, method, caller):
+                response = self._send(replica, method, args, stream=True, bulk=False)
+                await response._fetch_future_result_async()  # The replica has accepted it.
             async for item in response:
                 yield item
         except BaseException:
-            _cancel(response)
+            if response is not None:
+                _cancel(response)
             raise
+
+    def _running(self) -> dict[str, Any]:
+        router = self._router._asyncio_router.request_router
+        return {name.unique_id: each for name, each in list(router.curr_replicas.items())} if router else {}
+
+    def _lane(self, replica: str | None, method: str, caller: str) -> asyncio.Semaphore:
+        return self._lanes.setdefault((replica, method, caller), asyncio.Semaphore(_CALLS_PER_LANE))
 
     def _send(
         self, replica: str | None, method: str, args: tuple[Any, ...], *, stream: bool, bulk: bool
@@ -80,6 +121,13 @@ class PinnedHandle:
             handle = self._handle.options(method_name=method, stream=stream, _by_reference=bulk)
             self._methods[method, stream, bulk] = handle
         return handle.remote(*args, **{_TARGET: replica})
+
+
+def fewest_replicas() -> int:
+    """How many the calling replica's deployment is meant to have. Serve keeps its autoscaler's target."""
+    context = serve.get_replica_context()
+    scaling = context._deployment_config.autoscaling_config
+    return int(scaling.min_replicas if scaling else context.world_size)
 
 
 def _cancel(response: Any) -> None:

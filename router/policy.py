@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from math import inf
 from typing import Literal, NamedTuple, TypeVar
 
-from kvcache.groups import LayerGroup
 from kvcache.keys import Key, digest
 from kvcache.tiers import Tier
 from router.cost import Costs, busy_costs, typical_costs
+from router.layout import PageLayout
 from router.load import Booking, Load
 from router.mirror import Match, Mirror
 
@@ -21,7 +21,6 @@ _MAX_HOMES = 1 << 16
 _HOME_DISCOUNT = 0.9  # About the pull that pages have where they lie, when peers can fetch them.
 _FORGET_REPLICA_S = 60.0
 _DECODE_SAMPLES = 16  # The span of the running mean of decoding time.
-_ONE_GROUP = (LayerGroup("full", 1),)
 _NO_MATCH = Match()
 _DEVICE = Tier.DEVICE.label
 
@@ -43,6 +42,33 @@ class Route:
     _booking: Booking | None = field(default=None, repr=False)
 
 
+class Candidates(NamedTuple):
+    """Replicas of one fingerprint, and a prompt as they would know it."""
+
+    replicas: Collection[str]
+    layout: PageLayout
+    keys: Sequence[Key]  # The prompt's whole blocks. Empty if the request cannot reuse.
+    short_key: Key | None = None  # For a prompt shorter than a block, of which the index never hears.
+
+    @property
+    def ends(self) -> Sequence[Key]:
+        return self.keys or ([self.short_key] if self.short_key else [])
+
+
+class _Survey(NamedTuple):
+    """What some candidates hold of the prompt."""
+
+    candidates: Candidates
+    matches: dict[str, Match]
+    held: dict[str, tuple[int, int]]  # The leading blocks that each has by now, and that it will have.
+    peer: str  # The one that has the most.
+    peer_blocks: int
+
+    @property
+    def peer_tokens(self) -> int:
+        return self.peer_blocks * self.candidates.layout.tokens_per_block
+
+
 class _Offer(NamedTuple):
     """What one replica would make of a request. Offers sort best first."""
 
@@ -60,21 +86,9 @@ class _Offer(NamedTuple):
 class Router:
     """One for each ingress. Every route must be closed by `finish` or `fail`."""
 
-    def __init__(
-        self,
-        mirror: Mirror,
-        policy: Policy = "cost",
-        *,
-        tokens_per_block: int,
-        groups: Sequence[LayerGroup] = _ONE_GROUP,
-        peer_fetch: bool = True,
-    ) -> None:
+    def __init__(self, mirror: Mirror, policy: Policy = "cost", *, peer_fetch: bool = True) -> None:
         self._mirror = mirror
         self._policy = policy
-        self._tokens_per_block = tokens_per_block
-        required = [(index, group) for index, group in enumerate(groups) if not group.optional]
-        self._chained = [index for index, group in required if group.reach_blocks(tokens_per_block) is None]
-        self._unchained = [(index, group) for index, group in required if index not in self._chained]
         self._peer_fetch = peer_fetch and policy == "cost"
         self._loads: dict[str, Load] = {}
         self._suspects: dict[str, float] = {}  # When each failed.
@@ -90,59 +104,50 @@ class Router:
 
     def route(
         self,
-        keys: Sequence[Key],
+        among: Sequence[Candidates],
         prompt_tokens: int,
         now: float,
         *,
         max_tokens: int = 1,
         store: bool = True,
-        among: Collection[str] | None = None,
-        short_key: Key | None = None,
         hint: bytes | None = None,
     ) -> Route:
         """Rank the replicas, and book the request on the first.
 
-        `keys` are the prompt's whole blocks; pass none if the request cannot reuse. `store` is whether it
-        leaves its pages behind. `among` names the candidates, if they are not all that the mirror knows.
-        `short_key` identifies a prompt that is shorter than a block, of which the index never hears. Requests
-        with the same `hint` have the same home, at every ingress, unless their prompt has one already.
+        `store` is whether the request leaves its pages behind. Requests with the same `hint` have the same
+        home, at every ingress, unless their prompt has one already.
         """
-        names = list(self._mirror.replicas if among is None else among)
+        names = [name for candidates in among for name in candidates.replicas]
         if not names:
             return Route(())
         self._refresh(names, now)
-        matches = self._match(keys)
-        held = {name: self._loads[name].promised(keys, matches.get(name, _NO_MATCH).blocks) for name in names}
-        peer_blocks, peer = max(
-            ((held[name][0], name) for name in names if name not in self._suspects), default=(0, "")
-        )
-        source = matches.get(peer, _NO_MATCH)._replace(blocks=peer_blocks if self._peer_fetch else 0)
-        ends = keys or ([short_key] if short_key else [])
-        home = next(filter(None, map(self._homes.get, reversed(ends[peer_blocks:]))), None)
+        surveys = [self._survey(candidates) for candidates in among]
+        unheld = (key for each in surveys for key in reversed(each.candidates.ends[each.peer_blocks :]))
+        home = next(filter(None, map(self._homes.get, unheld)), None)
         if hint is not None and home not in names:
             home = max(names, key=lambda name: digest(hint + name.encode()))
-        offers = [
-            self._offer(name, matches.get(name, _NO_MATCH), held[name][1], source, prompt_tokens, now, home)
-            for name in names
-        ]
-        ranked = self._rank(offers)
-        if self._policy == "cost" and held[ranked[0].replica][0]:
-            self._spread(ranked, keys[held[ranked[0].replica][0] - 1], max_tokens)
+        survey_of = {name: survey for survey in surveys for name in survey.held}
+        ranked = self._rank([self._offer(name, survey_of[name], prompt_tokens, now, home) for name in names])
+        survey = survey_of[ranked[0].replica]
+        if self._policy == "cost" and (blocks := survey.held[ranked[0].replica][0]):
+            self._spread(ranked, survey.candidates.keys[blocks - 1], max_tokens)
 
         best = ranked[0]
-        tokens = max(1, prompt_tokens - best.reused_blocks * self._tokens_per_block)
-        booking = Booking(
-            best.replica, keys[held[best.replica][0] :] if store else (), tokens, best.work_s, now
-        )
+        survey = survey_of[best.replica]
+        candidates = survey.candidates
+        reused_tokens = best.reused_blocks * candidates.layout.tokens_per_block
+        new_keys = candidates.keys[survey.held[best.replica][0] :] if store else ()
+        booking = Booking(best.replica, new_keys, max(1, prompt_tokens - reused_tokens), best.work_s, now)
         self._loads[best.replica].book(booking)
-        if ends and store:
-            _remember(self._homes, ends[-1], best.replica, _MAX_HOMES)
+        if candidates.ends and store:
+            _remember(self._homes, candidates.ends[-1], best.replica, _MAX_HOMES)
         fetched = range(best.hit_blocks, best.reused_blocks)
+        most_tokens = max(each.peer_tokens for each in surveys)
         return Route(
             replicas=tuple(offer.replica for offer in ranked),
             hit_blocks=best.hit_blocks,
-            fetch=Fetch(peer, fetched) if fetched else None,
-            routed_away=peer_blocks > best.reused_blocks,
+            fetch=Fetch(survey.peer, fetched) if fetched else None,
+            routed_away=most_tokens - reused_tokens >= candidates.layout.tokens_per_block,
             expected_s=best.delay_s + best.work_s,
             _booking=booking,
         )
@@ -191,48 +196,31 @@ class Router:
             else:
                 load.hear(views.get(name), 1 / self._costs.get(name, typical).compute_s)
 
-    def _match(self, keys: Sequence[Key]) -> dict[str, Match]:
-        """A prefix counts only where every required layer group can resume after it."""
-        matches = None
-        for index in self._chained:
-            found = self._mirror.match(keys, index)
-            matches = (
-                found if matches is None else {n: min(m, found[n]) for n, m in matches.items() if n in found}
-            )
-        if matches is None:
-            matches = dict.fromkeys(self._mirror.replicas, Match(len(keys)))
-        if self._unchained:
-            matches = {name: self._narrow(keys, name, match) for name, match in matches.items()}
-        return matches
+    def _survey(self, candidates: Candidates) -> _Survey:
+        keys = candidates.keys
+        matches = candidates.layout.match(self._mirror, keys)
+        held = {
+            name: self._loads[name].promised(keys, matches.get(name, _NO_MATCH).blocks)
+            for name in candidates.replicas
+        }
+        peer_blocks, peer = max(
+            ((held[name][0], name) for name in held if name not in self._suspects), default=(0, "")
+        )
+        return _Survey(candidates, matches, held, peer, peer_blocks)
 
-    def _narrow(self, keys: Sequence[Key], replica: str, match: Match) -> Match:
-        blocks, size = match.blocks, self._tokens_per_block
-        while True:  # Serving a prefix does not imply serving a shorter one, so ask until all agree.
-            found = [self._mirror.resumable(keys[:blocks], *each, size, replica) for each in self._unchained]
-            if (least := min(found).blocks) == blocks:
-                return Match(*(min(blocks, max(counts)) for counts in zip(match, *found, strict=True)))
-            blocks = least
-
-    def _offer(
-        self,
-        name: str,
-        match: Match,
-        hit_blocks: int,
-        source: Match,
-        prompt_tokens: int,
-        now: float,
-        home: str | None,
-    ) -> _Offer:
-        load, size = self._loads[name], self._tokens_per_block
+    def _offer(self, name: str, survey: _Survey, prompt_tokens: int, now: float, home: str | None) -> _Offer:
+        layout, match = survey.candidates.layout, survey.matches.get(name, _NO_MATCH)
+        load, size, hit_blocks = self._loads[name], layout.tokens_per_block, survey.held[name][1]
         costs = self._costs.get(name, self._typical) if load.requests else self._typical
         step_s, compute_s, host_s, disk_s, peer_s = costs
         work_s = size * (match.host_blocks * host_s + match.disk_blocks * disk_s)
         reused_blocks = hit_blocks
-        if (missing := source.blocks - hit_blocks) > 0:
+        if (missing := survey.peer_blocks - hit_blocks) > 0 and self._peer_fetch:
+            source = survey.matches.get(survey.peer, _NO_MATCH)
             disk_blocks = min(missing, source.disk_blocks)  # Tails go down to disk first.
             fetch_s = size * (missing * peer_s + disk_blocks * disk_s)
             if fetch_s + step_s < size * missing * compute_s:  # An import waits for a step to end.
-                work_s, reused_blocks = work_s + fetch_s, source.blocks
+                work_s, reused_blocks = work_s + fetch_s, survey.peer_blocks
         work_s += max(1, prompt_tokens - reused_blocks * size) * compute_s
 
         delay_s, evicts = 0.0, False
@@ -240,9 +228,8 @@ class Router:
             delay_s = load.wait_s(now) + step_s + load.requests * compute_s
         if view := self._mirror.replicas.get(name):
             device = view.status.tiers[_DEVICE]
-            slots = (prompt_tokens // size - hit_blocks + match.host_blocks + match.disk_blocks) * len(
-                self._chained
-            )
+            blocks = prompt_tokens // size - hit_blocks + match.host_blocks + match.disk_blocks
+            slots = blocks * layout.pages_per_block
             evicts = slots > device.free
             batch = view.status.max_batch_size
             if load.requests >= batch or (load.requests and slots > device.free + device.evictable):

@@ -91,6 +91,7 @@ class EngineCore:
             plan.max_seq_len,
             self._runner.end_tokens,
             self._runner.defaults,
+            self._runner.weights_id,
         )
         self.epoch = secrets.token_hex(8)
 

@@ -1,5 +1,7 @@
 """A request that samples one continuation."""
 
+from dataclasses import dataclass
+
 from actors.engine.grammar import Matcher
 from actors.engine.job import Job
 from actors.engine.strand import Strand
@@ -10,8 +12,22 @@ from kvcache import Chain
 _NO_TOKENS: frozenset[int] = frozenset()
 
 
+@dataclass(eq=False)
+class FamilyPrompt:
+    """A prompt that has been checked and hashed, for as long as one of its choices lives."""
+
+    chain: Chain
+
+
 class Generation(Job):
-    def __init__(self, request: GenerateRequest, chain: Chain, matcher: Matcher | None = None) -> None:
+    def __init__(
+        self,
+        request: GenerateRequest,
+        chain: Chain,
+        matcher: Matcher | None = None,
+        shared: FamilyPrompt | None = None,
+    ) -> None:
+        self._shared = shared
         tokens = [*request.prompt, *request.generated]
         chain.extend(request.generated)
         strand = Strand(chain, tokens, len(request.prompt), request.cache)

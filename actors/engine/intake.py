@@ -2,20 +2,21 @@
 
 from collections.abc import Sequence
 from functools import partial
+from weakref import WeakValueDictionary
 
 from actors.engine.beams import BeamSearch, beams_fit
-from actors.engine.generation import Generation
+from actors.engine.generation import FamilyPrompt, Generation
 from actors.engine.grammar import Matcher
 from actors.engine.job import Job
 from actors.engine.scoring import scoring_job
-from actors.requests import BeamRequest, InvalidRequestError, Request, ScoreRequest
+from actors.requests import BeamRequest, GenerateRequest, InvalidRequestError, Request, ScoreRequest
 from kvcache import KvCacheManager
 
 _MOST_LENGTH_PENALTY = 10  # A length to a much higher power overflows.
 
 
 class Intake:
-    """Touches no shared state, so the hashing is done on the caller's thread."""
+    """Touches nothing of the engine's, so the hashing is done on the caller's thread."""
 
     def __init__(self, cache: KvCacheManager, fingerprint: str, vocab_size: int, max_num_tokens: int) -> None:
         self._cache = cache
@@ -23,6 +24,7 @@ class Intake:
         self._fingerprint = fingerprint
         self._vocab_size = vocab_size
         self._max_num_tokens = max_num_tokens
+        self._families: WeakValueDictionary[str, FamilyPrompt] = WeakValueDictionary()
 
     def job_for(self, request: Request, matcher: Matcher | None = None) -> Job:
         if request.cache.salt == "":
@@ -39,7 +41,9 @@ class Intake:
             )
         if not request.prompt:
             raise InvalidRequestError("prompt", "must have at least one token")
-        self._check_tokens("prompt", request.prompt)
+        family = request.family if isinstance(request, GenerateRequest) else None
+        if (shared := self._families.get(family) if family else None) is None:
+            self._check_tokens("prompt", request.prompt)
         self._check_tokens("stop_token_ids", list(request.stop_tokens))
         self._check_length("prompt", len(request.prompt))
         self._check_length("max_tokens", len(request.prompt) + request.max_tokens)
@@ -49,7 +53,10 @@ class Intake:
         self._check_tokens("prompt", request.generated)
         self._check_length("prompt", len(request.prompt) + len(request.generated))
         self._check_tokens("logit_bias", list(request.sampling.logit_bias))
-        return Generation(request, chain(request.prompt), matcher)
+        if family is None:
+            return Generation(request, chain(request.prompt), matcher)
+        shared = self._families[family] = shared or FamilyPrompt(chain(request.prompt))
+        return Generation(request, shared.chain.copy(), matcher, shared)
 
     def _check_beams(self, request: BeamRequest) -> None:
         if request.max_tokens < 1:

@@ -25,21 +25,35 @@ class ModelError(ValueError):
         super().__init__(" ".join(message.split()))
 
 
+def is_path(model: str) -> bool:
+    """Otherwise it is a name on the hub."""
+    return model.startswith(("/", ".", "~")) or Path(model).exists()
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     name: str
     path: Path
 
     @classmethod
-    def open(cls, model: str, revision: str | None = None, *, weights: bool = True) -> "Checkpoint":
-        """Find a folder or a hub model. Only what is missing from the hub's local cache is downloaded."""
+    def open(
+        cls, model: str, revision: str | None = None, *, weights: bool = True, patience_s: float = 0.0
+    ) -> "Checkpoint":
+        """Find a folder or a hub model. Only what is missing from the hub's local cache is downloaded.
+
+        An outage of the hub is waited out for `patience_s`.
+        """
         folder = Path(model).expanduser()
-        if folder.is_dir():
-            checkpoint = cls(model, folder.resolve())
-        elif folder.exists() or model.startswith(("/", ".", "~")):
+        if not is_path(model):
+            from actors.models import hub
+
+            checkpoint = hub.outlast_outage(lambda: cls._from_hub(model, revision, weights), patience_s)
+        elif not folder.is_dir():
             raise ModelError(f"{model} is not a folder; give a checkpoint's folder or its name on the hub")
+        elif revision:
+            raise ModelError(f"revision is for a model on the hub, and {model} is a folder")
         else:
-            checkpoint = cls._from_hub(model, revision, weights)
+            checkpoint = cls(model, folder.resolve())
         checkpoint._check_supported()
         if weights and (missing := checkpoint._missing_weights()):
             raise ModelError(f"{model} has no {missing[0]}; only safetensors weights can be loaded")

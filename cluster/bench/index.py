@@ -14,8 +14,9 @@ from cluster.local.processes import RedisProcess
 from kvcache.keys import KEY_BYTES, Key
 from kvcache.tiers import Tier
 from router.index import EmbeddedStore, IndexStore, RedisStore
+from router.layout import PageLayout
 from router.mirror import Mirror
-from router.policy import Router
+from router.policy import Candidates, Router
 from router.records import (
     COMPUTED,
     LOG_BATCHES,
@@ -64,11 +65,12 @@ def rank_ms(holders: int) -> float:
         tiers = [Tier.DEVICE] * device + [Tier.HOST] * (host - device) + [Tier.DISK] * (disk - host)
         pages = [*zip(keys, tiers, strict=False), *((key, Tier.DEVICE) for key in _keys(2000))]
         moves[f"replica-{number}"] = b"".join(pack_move(page_id(0, key), tier) for key, tier in pages)
-    router = Router(_loaded_mirror(moves), tokens_per_block=_BLOCK_TOKENS)
+    router = Router(_loaded_mirror(moves))
+    among = [Candidates(moves, PageLayout(_BLOCK_TOKENS), keys)]
     times = []
     for _ in range(_RANKINGS):
         start = time.perf_counter()
-        route = router.route(keys, _PROMPT_TOKENS, 0)
+        route = router.route(among, _PROMPT_TOKENS, 0)
         times.append(time.perf_counter() - start)
         router.finish(route, 0)
     return 1000 * median(times)

@@ -1,5 +1,6 @@
 """The soak's mixed load, whose every answer is known beforehand."""
 
+import time
 from collections import Counter
 from dataclasses import dataclass
 from random import Random
@@ -24,6 +25,7 @@ class Traffic:
     def __init__(self, http: httpx.AsyncClient, model: str, rng: Random) -> None:
         self.counts: Counter[str] = Counter()
         self.first_failure: str | None = None
+        self.first_tokens_s: list[float] = []
         self._http = http
         self._model = model
         self._rng = rng
@@ -88,10 +90,13 @@ class Traffic:
         return response.json()
 
     async def _stream(self, body: dict[str, Any], *, abandon: bool) -> list[str]:
-        text = ""
+        pieces: list[str] = []
+        began = time.monotonic()
         async with self._http.stream("POST", "/v1/completions", json={**body, "stream": True}) as response:
             if abandon and response.is_success:
                 return []
             async for chunk in server_events(response):
-                text += "".join(choice["text"] for choice in chunk["choices"])
-        return [text]
+                if not pieces:
+                    self.first_tokens_s.append(time.monotonic() - began)
+                pieces += (choice["text"] for choice in chunk["choices"])
+        return ["".join(pieces)]

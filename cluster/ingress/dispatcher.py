@@ -4,19 +4,24 @@ import asyncio
 import logging
 import math
 import time
+from collections import defaultdict
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
+from weakref import WeakValueDictionary
 
 from ray.serve.handle import DeploymentHandle
 
 from actors.index import IndexAddress, open_index
 from actors.meter import Reading, Ticket
 from actors.peers import PeerFetch
+from actors.replica import Greeting
 from actors.requests import (
+    BeamRequest,
     CachePolicy,
     GenerateRequest,
+    InvalidRequestError,
     ModelInfo,
     QueueFullError,
     Request,
@@ -27,21 +32,25 @@ from actors.requests import (
 from actors.tracing import REQUEST_ID
 from cluster.config import ClusterConfig
 from cluster.ingress.failover import Progress
+from cluster.ingress.member import POLL_S, Member
+from cluster.ingress.prompts import RoutedPrompt
 from cluster.ingress.purging import purge_everywhere
-from cluster.ingress.roster import POLL_S, Roster
+from cluster.ingress.roster import Answers, Roster
 from kvcache.events import CacheEvent, PageRecord
 from kvcache.keys import Chain, Scope
 from kvcache.tiers import Tier
 from router.follower import Follower
 from router.index import IndexStore
+from router.layout import PageLayout
 from router.mirror import Mirror
 from router.pinning import CALL_ERRORS, PinnedHandle
-from router.policy import Route, Router
+from router.policy import Candidates, Route, Router
 
 logger = logging.getLogger(__name__)
 
 _REPLACEMENT_WAIT_S = 120.0  # How long a request that has begun waits when no replica is left.
-_MAX_REFUSED_CALLS = 8
+_MAX_RETRIES = 8
+_MONITORING_TIMEOUT_S = 5.0
 _EVENT_POLL_S = 0.2
 
 
@@ -53,19 +62,20 @@ class Dispatcher:
         self._roster = roster
         self._index = index
         self._mirror = Mirror()
-        self._router: Router | None = None
+        self._router = Router(self._mirror, config.routing)
+        self._families: WeakValueDictionary[str, RoutedPrompt] = WeakValueDictionary()
         self._streaming_events = True
         self._tasks = [asyncio.create_task(roster.run()), asyncio.create_task(self._follow_index())]
 
     async def _follow_index(self) -> None:
-        await self._roster.wait_for_any(math.inf)  # Until then the index is empty, or is starting too.
+        await self._roster.wait_for(timeout_s=math.inf)  # Until then the index is empty, or is starting too.
         await Follower(self._index, self._mirror).run()
 
     @classmethod
     def connect(
         cls, config: ClusterConfig, replicas: DeploymentHandle[Any], index: IndexAddress
     ) -> "Dispatcher":
-        return cls(config, Roster(PinnedHandle(replicas), config.model), open_index(index, replicas.app_name))
+        return cls(config, Roster(PinnedHandle(replicas), config), open_index(index, replicas.app_name))
 
     async def settle(self) -> None:
         """Wait while there are replicas and none of them can be used yet."""
@@ -81,135 +91,167 @@ class Dispatcher:
 
     @property
     def info(self) -> ModelInfo:
-        if self._roster.info is None:
+        if (info := self._roster.info) is None:
             raise UnavailableError("the model is still loading; try again shortly")
-        return self._roster.info
+        return info
 
     async def ready(self) -> None:
         _ = self.info
 
     async def healthy(self) -> bool:
-        if not self._roster.started:
-            return False
-        try:
-            await self._roster.wait_for_any(0)  # As a new request would, in the midst of a rolling update.
-        except UnavailableError:
-            return False
-        return True
+        return self._roster.started and bool(await self._roster.wait_for())
 
     async def stream(self, request: Request) -> AsyncGenerator[Update, None]:
-        progress = Progress(request, self._config.max_failovers)
-        chain = self._reusable_chain(request)
-        full: set[str] = set()
-        refused_calls, arrived = 0, time.monotonic()
-        while refused_calls < _MAX_REFUSED_CALLS:
-            await self._roster.wait_for_any(_REPLACEMENT_WAIT_S if progress.begun else 0)
-            router, route = self._route(request, chain, full)
-            replica = route.replicas[0]
-            ticket = self._ticket(route, chain, progress, time.monotonic() - arrived)
+        progress = Progress(request, self._config.max_failovers, self.info.max_seq_len)
+        prompt, arrived = self._prompt_of(request), time.monotonic()
+        refusals: dict[str, Exception] = {}
+        retries = 0
+        while retries < _MAX_RETRIES:
+            suitable = await self._suitable(progress)
+            if not (untried := {name: each for name, each in suitable.items() if name not in refusals}):
+                if not progress.begun:
+                    raise max(refusals.values(), key=lambda error: isinstance(error, QueueFullError))
+                refusals.clear()
+                retries += 1
+                await asyncio.sleep(1)
+                continue
+            route = self._route(request, prompt, untried)
+            member = self._roster.members[route.replicas[0]]
+            attempt = self._attempt(member, prompt, route, progress, time.monotonic() - arrived)
             try:
-                async with aclosing(self._run(progress.remainder(), chain, route, ticket)) as updates:
-                    async for update in updates:
-                        router.first_token(route, time.monotonic())
-                        yield progress.record(update)
-                return
-            except QueueFullError:
-                full.add(replica)
-                if full.issuperset(self._roster.serving()):
-                    if not progress.begun:
-                        raise
-                    full.clear()
-                    refused_calls += 1
-                    await asyncio.sleep(1)
+                async with aclosing(attempt):
+                    async for update in attempt:
+                        yield update
+                        if update.finish:
+                            return
+            except QueueFullError as error:
+                refusals[member.name] = error
+            except InvalidRequestError as error:
+                if not (isinstance(request, BeamRequest) and error.field == "n"):
+                    raise
+                refusals[member.name] = error  # Another replica's cache may hold that many beams.
+            except ConnectionRefusedError:  # The call never began: the replica is dead, or overloaded.
+                member.doubt()
+                retries += 1
             except (UnavailableError, *CALL_ERRORS) as error:
-                router.fail(route, time.monotonic())
-                self._roster.suspect(replica)
-                if isinstance(error, ConnectionRefusedError):
-                    refused_calls += 1
-                else:
-                    logger.warning("Replica %s failed during a request (%s).", replica, type(error).__name__)
-                    progress.lose_replica(others=len(self._roster.serving()))
+                logger.warning("Replica %s failed during a request (%s).", member.name, type(error).__name__)
+                member.doubt()
+                self._router.fail(route, time.monotonic())
+                progress.lose_replica(others=len(self._roster.serving()))
             finally:
-                router.finish(route, time.monotonic())
-        raise UnavailableError("no replica accepted the request; try again shortly")
+                self._router.finish(route, time.monotonic())
+        raise QueueFullError("the replicas are too busy to accept the request")
 
-    def _route(self, request: Request, chain: Chain, full: set[str]) -> tuple[Router, Route]:
-        if self._router is None:
-            size, groups = self.info.tokens_per_block, self.info.groups
-            self._router = Router(self._mirror, self._config.routing, tokens_per_block=size, groups=groups)
+    def _prompt_of(self, request: Request) -> RoutedPrompt:
+        prompt = RoutedPrompt(request, self._config.kv_cache.enable_block_reuse)
+        if isinstance(request, GenerateRequest) and request.family is not None:
+            return self._families.setdefault(request.family, prompt)
+        return prompt
+
+    async def _suitable(self, progress: Progress) -> dict[str, Greeting]:
+        if found := await self._roster.wait_for(progress.suits, _REPLACEMENT_WAIT_S if progress.begun else 0):
+            return found
+        if not self._roster.serving():
+            raise UnavailableError("no replica is running; try again shortly")
+        if progress.reported:
+            raise UnavailableError("the replica failed, and no other has the same weights and enough context")
+        raise UnavailableError("no running replica has the limits that this request needs; try again shortly")
+
+    def _route(self, request: Request, prompt: RoutedPrompt, replicas: dict[str, Greeting]) -> Route:
         if isinstance(request, ScoreRequest):
             tokens, max_tokens = len(request.query) + sum(map(len, request.items)), 1
         else:
             tokens, max_tokens = len(request.prompt), request.max_tokens
-        hint = request.cache.routing_hint
-        serving = self._roster.serving()
-        among = [replica for replica in serving if replica not in full] or serving
-        return self._router, self._router.route(
-            chain.keys,
+        punctual = {name: each for name, each in replicas.items() if not self._roster.members[name].late}
+        among = []
+        for info, names in _by_fingerprint(punctual or replicas):
+            chain, layout = prompt.chain(info), PageLayout(info.tokens_per_block, info.groups)
+            short_key = chain.key_at(len(chain)) if chain.tail else None
+            among.append(Candidates(names, layout, chain.keys, short_key))
+        policy, hint = request.cache, request.cache.routing_hint
+        return self._router.route(
+            among,
             tokens,
             time.monotonic(),
             max_tokens=max_tokens,
-            store=request.cache.store,
-            among=among,
-            short_key=chain.key_at(len(chain)) if chain.tail else None,
-            hint=chain.root + hint.encode("utf-8", "surrogatepass") if hint else None,
+            store=policy.store,
+            hint=policy.owner.namespace + hint.encode("utf-8", "surrogatepass") if hint else None,
         )
 
-    def _ticket(self, route: Route, chain: Chain, progress: Progress, age_s: float) -> Ticket:
-        blocks = route.fetch.blocks.stop if route.fetch else route.hit_blocks
-        predicted = min(blocks * chain.tokens_per_block, max(0, len(chain) - 1))
-        return Ticket(
-            REQUEST_ID.get(), age_s, predicted, route.routed_away, progress.losses > 0, progress.reported
-        )
-
-    async def _run(
-        self, request: Request, chain: Chain, route: Route, ticket: Ticket
+    async def _attempt(
+        self, member: Member, prompt: RoutedPrompt, route: Route, progress: Progress, age_s: float
     ) -> AsyncGenerator[Update, None]:
-        """One attempt, on the route's first replica."""
-        replica, fetch = route.replicas[0], None
-        if route.fetch:
-            fetch = PeerFetch(route.fetch.peer, chain.keys[: route.fetch.blocks.stop])
-        async with aclosing(self._roster.stream(replica, request, fetch, ticket)) as updates:
-            async for update in updates:
-                if route.routed_away and update.report and update.report.miss_reason:
-                    update.report = replace(update.report, miss_reason="routed_away")
-                yield update
-
-    def _reusable_chain(self, request: Request) -> Chain:
-        if isinstance(request, ScoreRequest):
-            tokens = [] if request.item_first else request.query
-        elif isinstance(request, GenerateRequest) and request.prompt_logprobs is not None:
-            tokens = []
-        else:
-            tokens = request.prompt
-        return self._chain(tokens if self._config.kv_cache.enable_block_reuse else [], request.cache)
-
-    def _chain(self, tokens: list[int], policy: CachePolicy) -> Chain:
-        return policy.chain(self.info.fingerprint, self.info.tokens_per_block, tokens)
+        """The updates of one replica, as the client should see them. Unless the last finishes, move on."""
+        replica = member.greeting
+        assert replica is not None
+        request, chain = progress.remainder(replica), prompt.chain(replica.info)
+        fetch = route.fetch and PeerFetch(route.fetch.peer, chain.keys[: route.fetch.blocks.stop])
+        ticket = _ticket(route, chain, progress, age_s)
+        async with prompt.held_by(member) as held:
+            if held and isinstance(request, GenerateRequest):
+                request = replace(request, prompt=[])
+            updates = member.stream("stream", request, fetch, ticket, held, caller=request.cache.tenant)
+            finished = False
+            async with aclosing(updates):
+                async for update in updates:
+                    self._router.first_token(route, time.monotonic())
+                    if route.routed_away and update.report and update.report.miss_reason:
+                        update.report = replace(update.report, miss_reason="routed_away")
+                    finished = progress.record(update, replica).finish is not None
+                    if progress.outgrew(update) and any(map(progress.suits, self._roster.serving().values())):
+                        update.finish = None
+                    yield update
+        if not finished:
+            raise UnavailableError("the replica ended the stream before the reply was complete")
 
     async def purge(self, scope: Scope) -> dict[str, int]:
         return await purge_everywhere(scope, self._roster, self._index)
 
     async def describe(self) -> list[dict[str, Any]]:
-        return list((await self._roster.ask(self._roster.serving(), "describe")).values.values())
+        return list((await self._monitor("describe")).values.values())
 
-    async def readings(self) -> list[Reading]:
-        found: dict[str, Reading] = (await self._roster.ask(self._roster.serving(), "reading")).values
+    async def readings(self) -> tuple[list[Reading], list[str]]:
+        """Also the replicas that Serve lists and that gave none."""
+        found, failures = await self._monitor("reading")
         lags = {replica: time.monotonic() - view.status_at for replica, view in self._mirror.replicas.items()}
-        return [reading._replace(index_lag_s=lags.get(replica)) for replica, reading in found.items()]
+        readings = [reading._replace(index_lag_s=lags.get(replica)) for replica, reading in found.items()]
+        return readings, list(failures)
+
+    async def _monitor(self, method: str, *args: Any) -> Answers:
+        """A replica that is known to be down fails at once, or it would hold up every scrape."""
+        answers = await self._roster.ask(
+            self._roster.reachable(), method, *args, timeout_s=_MONITORING_TIMEOUT_S
+        )
+        down = [
+            name for name, member in self._roster.members.items() if member.health == "down" and member.listed
+        ]
+        answers.failures.update(
+            (name, UnavailableError("it is down")) for name in down if name not in answers.values
+        )
+        return answers
 
     async def lookup(self, tokens: list[int], policy: CachePolicy) -> dict[str, list[PageRecord]]:
-        held = await self._roster.ask(self._roster.serving(), "lookup", self._chain(tokens, policy).keys)
-        return {replica: pages for replica, pages in held.whole("the look-up").items() if pages}
+        held = (await self._ask_about(tokens, policy, "lookup")).whole("the look-up")
+        return {replica: pages for replica, pages in held.items() if pages}
 
     async def prefetch(self, tokens: list[int], policy: CachePolicy, tier: Tier) -> dict[str, int]:
-        held = await self._roster.ask(
-            self._roster.serving(), "prefetch", self._chain(tokens, policy).keys, tier
-        )
-        return {replica: blocks for replica, blocks in held.whole("the prefetch").items() if blocks}
+        held = (await self._ask_about(tokens, policy, "prefetch", tier)).whole("the prefetch")
+        return {replica: blocks for replica, blocks in held.items() if blocks}
+
+    async def _ask_about(self, tokens: list[int], policy: CachePolicy, method: str, *args: Any) -> Answers:
+        """Ask each replica about a prompt, by the keys that it would give it."""
+        asks = []
+        for info, names in _by_fingerprint(self._roster.reachable()):
+            keys = policy.chain(info.fingerprint, info.tokens_per_block, tokens).keys
+            asks.append(self._roster.ask(names, method, keys, *args, caller=policy.tenant))
+        whole = Answers({}, {})
+        for answers in await asyncio.gather(*asks):
+            whole.values.update(answers.values)
+            whole.failures.update(answers.failures)
+        return whole
 
     async def events(self) -> AsyncGenerator[tuple[str, str, CacheEvent | None], None]:
-        pages = await self._roster.ask(self._roster.serving(), "events", None)
+        pages = await self._monitor("events", None)
         positions = {replica: page.seq for replica, page in pages.values.items()}
         while self._streaming_events:
             await asyncio.sleep(_EVENT_POLL_S)
@@ -225,3 +267,18 @@ class Dispatcher:
     def end_event_streams(self) -> None:
         """They never end by themselves, and would hold up a drain."""
         self._streaming_events = False
+
+
+def _by_fingerprint(replicas: dict[str, Greeting]) -> list[tuple[ModelInfo, list[str]]]:
+    groups = defaultdict(list)
+    for name, greeting in replicas.items():
+        groups[greeting.info.fingerprint].append(name)
+    return [(replicas[names[0]].info, names) for names in groups.values()]
+
+
+def _ticket(route: Route, chain: Chain, progress: Progress, age_s: float) -> Ticket:
+    blocks = route.fetch.blocks.stop if route.fetch else route.hit_blocks
+    predicted = min(blocks * chain.tokens_per_block, max(0, len(chain) - 1))
+    return Ticket(
+        REQUEST_ID.get(), age_s, predicted, route.routed_away, progress.losses > 0, progress.reported
+    )

@@ -2,19 +2,17 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Iterable
-from contextlib import aclosing
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from actors.meter import Ticket
-from actors.peers import PeerFetch
 from actors.replica import Greeting
-from actors.requests import ModelInfo, Request, UnavailableError, Update
+from actors.requests import ModelInfo, UnavailableError
+from cluster.config import ClusterConfig
+from cluster.ingress.member import POLL_S, Member
 from router.pinning import CALL_ERRORS, PinnedHandle
 
-POLL_S = 0.2
-_ANSWER_TIMEOUT_S = 5.0
-_SILENCE_S = 10.0
+_ANSWER_TIMEOUT_S = 30.0  # An engine answers between steps.
 
 
 class Answers(NamedTuple):
@@ -38,81 +36,107 @@ def _cause(error: Exception) -> str:
 
 
 class Roster:
-    def __init__(self, handle: PinnedHandle, model: str = "") -> None:
+    def __init__(self, handle: PinnedHandle, config: ClusterConfig) -> None:
         self.handle = handle
-        self._model = model
-        self.info: ModelInfo | None = None
-        self.started = False  # All replicas have been up at once, or the cluster served before this ingress.
-        self._greeted: set[str] = set()
-        self._met: set[str] = set()  # Have answered once, whatever became of them.
+        self.members: dict[str, Member] = {}  # Also those that are draining or frozen.
+        self._config = config
+        self._info: ModelInfo | None = None
+        self._started = False
 
-    def serving(self) -> list[str]:
-        return [replica for replica in self.handle.replicas() if replica in self._greeted]
+    @property
+    def info(self) -> ModelInfo | None:
+        """What at least one replica can serve. While there is none, what the last ones could."""
+        if infos := [greeting.info for greeting in self._usable().values()]:
+            longest = max(infos, key=lambda info: info.max_seq_len)
+            self._info = replace(longest, tokens_per_block=min(info.tokens_per_block for info in infos))
+        return self._info
 
-    def suspect(self, replica: str) -> None:
-        """Leave a replica out until it answers again. Serve takes seconds to notice a death."""
-        self._greeted.discard(replica)
+    @property
+    def started(self) -> bool:
+        """All replicas have been up at once, or the cluster served before this ingress."""
+        if not self._started:
+            serving = self.serving().values()
+            self._started = any(each.has_served or len(serving) >= each.replicas for each in serving)
+        return self._started
+
+    def serving(self) -> dict[str, Greeting]:
+        return {name: each for name, each in self._usable().items() if self.members[name].health == "up"}
+
+    def reachable(self) -> dict[str, Greeting]:
+        """Those that serve, and those that a probe is about to decide on."""
+        return {name: each for name, each in self._usable().items() if self.members[name].health != "down"}
 
     async def run(self) -> None:
-        while True:
-            running = self.handle.replicas()
-            self._greeted.intersection_update(running)
-            greetings: dict[str, Greeting] = (await self.ask(set(running) - self._greeted, "greet")).values
-            self._met = self._met.intersection(running).union(greetings)
-            # In an update to another model, the other one's replicas would misread this ingress's tokens.
-            greetings = {replica: each for replica, each in greetings.items() if each.model == self._model}
-            self._greeted.update(greetings)
-            for greeting in greetings.values():
-                self.info = greeting.info
-                self.started |= greeting.has_served or len(self._greeted) >= greeting.replicas
-            await asyncio.sleep(POLL_S)
+        async with asyncio.TaskGroup() as watches:
+            while True:
+                for name in self.handle.replicas():
+                    if name not in self.members:
+                        self.members[name] = Member(name, self.handle, self._config.freeze_timeout_s)
+                        watches.create_task(self._watch(name))
+                _ = self.info, self.started  # Both remember what no request may have been there to see.
+                await asyncio.sleep(POLL_S)
 
-    async def wait_for_any(self, timeout_s: float) -> None:
-        """A rolling update stops the last old replica as the first new one starts: wait for its greeting."""
+    async def wait_for(
+        self, suits: Callable[[Greeting], bool] = lambda _: True, timeout_s: float = 0.0
+    ) -> dict[str, Greeting]:
+        """The serving replicas that suit. With none, it waits for missing ones, up to the timeout.
+
+        A probe's verdict is always awaited: a rolling update stops the last old replica as the first new
+        one starts, and an overloaded replica is no dead one.
+        """
         began = time.monotonic()
-        while not self.serving():
-            newcomers = not self._met.issuperset(self.handle.replicas())
-            if time.monotonic() - began >= max(timeout_s, _ANSWER_TIMEOUT_S if newcomers else 0):
-                raise UnavailableError("no replica is running; try again shortly")
+        while True:
+            serving = self.serving()
+            if found := {name: each for name, each in serving.items() if suits(each)}:
+                return found
+            members = map(self.members.get, self.handle.replicas())
+            undecided = any(each is None or each.health == "unknown" for each in members)
+            missing = all(len(serving) < each.replicas for each in serving.values())
+            patience_s = max(self._config.freeze_timeout_s if undecided else 0, timeout_s if missing else 0)
+            if time.monotonic() - began >= patience_s:
+                return {}
             await asyncio.sleep(POLL_S)
 
-    async def ask(self, replicas: Iterable[str], method: str, *args: Any) -> Answers:
+    async def wanted(self) -> int:
+        """The fewest replicas that the deployment is meant to have."""
+        answers = await self.ask(self.handle.replicas(), "fewest_replicas")
+        return int(max(answers.values.values(), default=self._config.replicas))
+
+    async def ask(
+        self,
+        replicas: Iterable[str],
+        method: str,
+        *args: Any,
+        caller: str = "",
+        timeout_s: float = _ANSWER_TIMEOUT_S,
+    ) -> Answers:
         answers = Answers({}, {})
 
-        async def ask_one(replica: str) -> None:
+        async def ask_one(name: str) -> None:
+            member = self.members.get(name)
             try:
-                async with asyncio.timeout(_ANSWER_TIMEOUT_S):
-                    answers.values[replica] = await self.handle.call(replica, method, *args)
+                async with asyncio.timeout(timeout_s):
+                    answers.values[name] = await (
+                        member.call(method, *args, caller=caller)
+                        if member
+                        else self.handle.call(name, method, *args, caller=caller)
+                    )
             except (UnavailableError, *CALL_ERRORS) as error:
-                answers.failures[replica] = error
+                answers.failures[name] = error
 
         await asyncio.gather(*map(ask_one, replicas))
         return Answers(*(dict(sorted(part.items())) for part in answers))
 
-    async def stream(
-        self, replica: str, request: Request, fetch: PeerFetch | None, ticket: Ticket
-    ) -> AsyncGenerator[Update, None]:
-        async with aclosing(self.handle.stream(replica, "stream", request, fetch, ticket)) as updates:
-            while (update := await self._next(replica, updates)) is not None:
-                if isinstance(update, Exception):
-                    raise update
-                yield update
+    def _usable(self) -> dict[str, Greeting]:
+        """In an update to another model or revision, its replicas would misread this ingress's tokens."""
+        members = filter(None, map(self.members.get, self.handle.replicas()))
+        return {
+            member.name: greeting
+            for member in members
+            if (greeting := member.greeting)
+            and (greeting.model, greeting.revision) == (self._config.model, self._config.revision)
+        }
 
-    async def _next(self, replica: str, updates: AsyncGenerator[Any, None]) -> Any:
-        """A host that loses power closes no connection. Give up once Serve drops a replica that is silent."""
-        loop = asyncio.get_running_loop()
-        timer: asyncio.TimerHandle
-
-        def check() -> None:
-            nonlocal timer
-            if replica in self.handle.replicas():
-                timer = loop.call_later(_SILENCE_S, check)
-            else:
-                limit.reschedule(loop.time())
-
-        async with asyncio.timeout(None) as limit:
-            timer = loop.call_later(_SILENCE_S, check)
-            try:
-                return await anext(updates, None)
-            finally:
-                timer.cancel()
+    async def _watch(self, name: str) -> None:
+        await self.members[name].watch()
+        del self.members[name]

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from cluster.transport import TRANSPORT_ENVIRONMENT
 
-# Ray's sockets lie some 70 characters below the folder, and a socket's path ends at 103 on macOS.
-_LONGEST_PARENT = 12
+# Ray's sockets lie some 75 characters below the folder, and a socket's path ends at 103 on macOS.
+_LONGEST_PARENT = 8
 
 _OTHER_CLUSTER = ("RAY_ADDRESS", "RAY_AUTH_TOKEN", "RAY_REDIS_ADDRESS", "RAY_GCS_SERVER_PORT")
 
@@ -47,11 +47,17 @@ def make_folder() -> Path:
     return Path(tempfile.mkdtemp(prefix="saltern-", dir=parent if len(parent) <= _LONGEST_PARENT else "/tmp"))
 
 
+def ray_folder(folder: Path) -> Path:
+    """Ray opens its own folder to all users, so it gets one inside the private one."""
+    return folder / "ray"
+
+
 def private_environment(folder: Path) -> dict[str, str]:
     """The environment for a process that will import Ray and start a cluster in `folder`."""
     # Ray probes the clouds' metadata addresses unless its home holds this file. No flag has that effect.
     (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
     token = folder / "token"
+    token.touch(mode=0o600)
     token.write_text(secrets.token_hex(32))
     inherited = {name: value for name, value in os.environ.items() if name not in _OTHER_CLUSTER}
     home = Path.home()

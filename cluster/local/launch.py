@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import socket
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,9 +15,11 @@ import redis
 from actors.models.checkpoint import Checkpoint
 from cluster.api.tenants import Keyring
 from cluster.config import ClusterConfig
-from cluster.local.environment import make_folder, private_environment
+from cluster.local.environment import make_folder, private_environment, ray_folder
 from cluster.local.preflight import preflight
 from cluster.local.processes import STOP_SIGNALS, StartError, end_processes
+
+_HUB_PATIENCE_S = 20.0
 
 
 def launch(config: ClusterConfig, host: str, port: int, say: Callable[[str], None]) -> None:
@@ -31,7 +34,7 @@ def launch(config: ClusterConfig, host: str, port: int, say: Callable[[str], Non
     with _listen(host, port) as listener:
         config = _with_absolute_paths(config)
         _check_redis(config.redis_url, say)
-        with _private_folder() as folder:
+        with _private_folder(say) as folder:
             with preflight(config.engine(), config.replicas) as wait_for_findings:
                 from cluster.local.server import run_cluster  # Ray reads the environment when it is imported.
 
@@ -59,8 +62,8 @@ def _with_absolute_paths(config: ClusterConfig) -> ClusterConfig:
     """Downloads the model. Ray's processes have another home and another working folder."""
     located = config.model_copy(deep=True)
     located.served_model_name = config.model_name
-    located.model = str(Checkpoint.open(config.model, config.revision).path.absolute())
-    located.revision = None
+    checkpoint = Checkpoint.open(config.model, config.revision, patience_s=_HUB_PATIENCE_S)
+    located.model, located.revision = str(checkpoint.path.absolute()), None
     if disk := config.kv_cache.disk_cache_path:
         located.kv_cache.disk_cache_path = disk.expanduser().absolute()
     return located
@@ -79,17 +82,24 @@ def _check_redis(url: str | None, say: Callable[[str], None]) -> None:
 
 
 @contextmanager
-def _private_folder() -> Iterator[Path]:
-    folder = make_folder()
+def _private_folder(say: Callable[[str], None]) -> Iterator[Path]:
+    folder, temporary = make_folder(), tempfile.gettempdir()
     environment = private_environment(folder)
     os.environ.clear()
     os.environ.update(environment)
     os.chdir(folder)  # Ray lets its workers import from the working folder.
+    failed = False
     try:
         yield folder
+    except Exception:
+        failed = True
+        raise
     finally:
         for number in STOP_SIGNALS:
             signal.signal(number, signal.SIG_IGN)
         with suppress(psutil.Error):
             end_processes(psutil.Process().children(recursive=True), grace_s=0)
+        if failed and (logs := ray_folder(folder) / "session_latest" / "logs").is_dir():
+            kept = shutil.move(logs.resolve(), tempfile.mkdtemp(prefix="saltern-failed-", dir=temporary))
+            say(f"Ray's and the replicas' logs are kept in {kept}")
         shutil.rmtree(folder, ignore_errors=True)

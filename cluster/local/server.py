@@ -26,6 +26,7 @@ from cluster.app import INDEX, REPLICA, bind_replicas
 from cluster.config import ClusterConfig
 from cluster.ingress.deployment import http_app
 from cluster.ingress.dispatcher import Dispatcher
+from cluster.local.environment import ray_folder
 from cluster.local.processes import STOP_SIGNALS, StartError, end_processes
 
 _APP = "saltern"
@@ -74,7 +75,7 @@ def _start_ray(ranks: int, gpus: int, folder: Path) -> None:
             log_to_driver=False,
             logging_level=logging.CRITICAL,
             _node_ip_address="127.0.0.1",
-            _temp_dir=str(folder),
+            _temp_dir=str(ray_folder(folder)),
         )
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray has put in its own.
         serve.start(proxy_location="Disabled")
@@ -102,7 +103,7 @@ async def _serve(
             raise StartError(f"cannot serve {config.model_name}: {error}") from None
         await _await_replicas(dispatcher, say)
         gc.freeze()
-        say(f"Logs are in {folder}/session_latest/logs/serve until the server stops")
+        say(f"Logs are in {ray_folder(folder)}/session_latest/logs/serve until the server stops")
         say(_invitation(host, port, config.model_name))
         await _HttpServer(app, config, dispatcher, say).serve([listener])
     finally:

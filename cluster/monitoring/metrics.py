@@ -97,19 +97,22 @@ SERIES = (
 # fmt: on
 
 
-def exposition(model_name: str, readings: Sequence[Reading]) -> bytes:
-    return generate_latest(_Scrape(model_name, readings))
+def exposition(model_name: str, readings: Sequence[Reading], unreachable: Sequence[str] = ()) -> bytes:
+    return generate_latest(_Scrape(model_name, readings, len(unreachable)))
 
 
 class _Scrape(Collector):
-    def __init__(self, model_name: str, readings: Sequence[Reading]) -> None:
+    def __init__(self, model_name: str, readings: Sequence[Reading], unreachable: int) -> None:
+        self._unreachable = unreachable
         self._model_name = model_name
         self._readings = readings
 
     def collect(self) -> Iterable[Metric]:
         replicas = Gauge("saltern:replicas", "Replicas that answered.", labels=["model_name"])
         replicas.add_metric([self._model_name], len(self._readings))
-        return [replicas, *map(self._family, SERIES)]
+        silent = Gauge("saltern:unreachable_replicas", "Replicas that did not answer.", labels=["model_name"])
+        silent.add_metric([self._model_name], self._unreachable)
+        return [replicas, silent, *map(self._family, SERIES)]
 
     def _family(self, series: _Series) -> Metric:
         family = series.kind(series.name, series.meaning, labels=["model_name", "replica", *series.labels])

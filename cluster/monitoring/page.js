@@ -198,7 +198,9 @@ async function poll() {
     history = history.filter((point) => status.at - point.at < HISTORY_MS);
     show((previous = status));
     document.querySelector("main").hidden = false;
-    say(status.replicas.length ? "Live" : "No replica is serving", !status.replicas.length);
+    if (!status.replicas.length) say("No replica is serving", true);
+    else if (status.unreachable.length) say(`No answer from ${status.unreachable.join(", ")}`, true);
+    else say("Live", false);
   } catch (error) {
     $("login").hidden = !sessionStorage.getItem("saltern-admin-key");
     say(`No answer (${error.message}); trying again`, true);

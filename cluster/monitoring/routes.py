@@ -20,7 +20,7 @@ _PAGE_POLICY = (
 
 
 def monitoring_router(
-    read: Callable[[], Awaitable[list[Reading]]],
+    read: Callable[[], Awaitable[tuple[list[Reading], list[str]]]],
     config: ClusterConfig,
     authorize: Callable[[Request], Awaitable[None]],
 ) -> APIRouter:
@@ -30,12 +30,15 @@ def monitoring_router(
     @router.get("/metrics", dependencies=guard if config.tenants else [])
     async def metrics() -> Response:
         """The whole cluster, for Prometheus. With tenants, whose use it shows, it needs the admin key."""
-        return Response(exposition(config.model_name, await read()), media_type=_PROMETHEUS_TEXT)
+        return Response(exposition(config.model_name, *await read()), media_type=_PROMETHEUS_TEXT)
 
     @router.get("/admin/status", dependencies=guard)
     async def status() -> Response:
         """Load, tiers, hits and latencies by replica, and the tenants' use of the cache."""
-        return json_response(summarize(config.model_name, config.tenants, await read()))
+        readings, unreachable = await read()
+        return json_response(
+            summarize(config.model_name, config.tenants, readings) | {"unreachable": unreachable}
+        )
 
     # A browser cannot send the key for these. They hold no data, and the page asks for the key.
 

@@ -43,6 +43,7 @@ def describe_status(status: dict[str, Any]) -> RenderableType:
     )
     return Group(
         f"{status['model']} on {len(replicas)} replica(s)",
+        *(f"Replica {name} does not answer" for name in status.get("unreachable", ())),
         f"Hit {_percent(hits.total(), prompt_tokens)} of {prompt_tokens:,} prompt tokens{_listed(hits)}",
         f"{misses.total():,} request(s) missed in part or whole{_listed(misses)}",
         "The tiers' columns show the part of their slots that is taken.",

@@ -8,9 +8,10 @@ from cluster.replay.replica import Job, Setup, SimulatedReplica
 from cluster.replay.trace import TraceRequest
 from kvcache import Chain, namespace_key
 from router.follower import POLL_S
+from router.layout import PageLayout
 from router.ledger import Ledger
 from router.mirror import Mirror
-from router.policy import Router
+from router.policy import Candidates, Router
 
 _ROOT = namespace_key("replay")
 
@@ -38,12 +39,8 @@ class _Cluster:
         self._index = Ledger(lease_s=inf)  # Replicas publish only when a request is about to be routed.
         self._mirror = Mirror()
         self._mirrored_at = -inf
-        self._router = Router(
-            self._mirror,
-            setup.policy,
-            tokens_per_block=setup.tokens_per_block,
-            peer_fetch=setup.fetch_tokens_per_s > 0,
-        )
+        self._router = Router(self._mirror, setup.policy, peer_fetch=setup.fetch_tokens_per_s > 0)
+        self._layout = PageLayout(setup.tokens_per_block)
         self._ends: list[tuple[float, str]] = []
 
     def admit(self, request: TraceRequest) -> None:
@@ -52,7 +49,8 @@ class _Cluster:
             self._refresh_mirror(now)
         # Of a prompt that is larger than a whole cache, only the start is kept.
         chain = chain_of(request, size, self._setup.capacity_tokens // size)
-        route = self._router.route(chain.keys, request.tokens, now)
+        among = Candidates(self._mirror.replicas, self._layout, chain.keys)
+        route = self._router.route([among], request.tokens, now)
         queue = self._replicas[route.replicas[0]].queue
         queue.append(Job(now, request.tokens, chain, route))
         if len(queue) == 1:

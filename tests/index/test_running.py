@@ -10,7 +10,7 @@ import redis
 
 from cluster.local.processes import RedisProcess
 from router.follower import Follower
-from router.index import RedisStore
+from router.index import EmbeddedStore, RedisStore
 from router.mirror import Mirror
 from router.publisher import Publisher
 from router.records import page_id
@@ -22,6 +22,8 @@ PROMPT, OTHER = chain_of(range(8)), chain_of(range(100, 108))
 class Source:
     def __init__(self, name):
         self._cache = new_cache(name)
+        self.between_steps = asyncio.Event()
+        self.between_steps.set()
 
     @property
     def cache(self):
@@ -32,6 +34,7 @@ class Source:
         return [record.retention.priority for record in self.cache.lookup(chain.keys)]
 
     async def changes(self, after_seq):
+        await self.between_steps.wait()
         return self.cache.changes(after_seq)
 
     async def snapshot(self):
@@ -77,6 +80,18 @@ async def test_a_claim_reaches_the_other_copy_within_a_second_and_lasts_from_the
         lease.release()
         await until(lambda: a.priorities(PROMPT) == b.priorities(PROMPT) == [35, 35])
     assert await store.read({}) == []
+
+
+async def test_a_replica_keeps_its_session_through_a_step_that_is_longer_than_its_lease():
+    async with running(EmbeddedStore(lease_s=2)) as (a, _, mirror):
+        session = mirror.positions()["a"].session
+        a.between_steps.clear()
+        await asyncio.sleep(3.5)
+        assert "a" in mirror.match(PROMPT.keys)
+        compute(a.cache, OTHER).release()
+        a.between_steps.set()
+        await until(lambda: mirror.match(OTHER.keys))
+        assert mirror.positions()["a"].session == session
 
 
 async def test_a_loop_ends_even_if_its_store_swallows_the_cancellation():

@@ -1,10 +1,12 @@
 """The command's refusals and its plan."""
 
 import re
+import shutil
 import signal
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
@@ -55,7 +57,7 @@ def test_too_small_a_quota_is_one_line_with_advice(tmp_path, tiny_model, command
     assert "device" in line and "max_gpu_total_bytes" in line
 
 
-def test_a_replica_that_cannot_start_ends_with_its_cause(tmp_path, tiny_model):
+def test_a_replica_that_cannot_start_ends_with_its_cause_and_keeps_the_logs(tmp_path, tiny_model):
     (tmp_path / "file").touch()
     config = tmp_path / "c.yaml"
     config.write_text(f"kv_cache: {{disk_cache_size: 8MiB, disk_cache_path: {tmp_path}/file/pages}}")
@@ -63,6 +65,10 @@ def test_a_replica_that_cannot_start_ends_with_its_cause(tmp_path, tiny_model):
     assert result.returncode == 2
     assert "Traceback" not in result.stderr
     assert re.match(r"error: .*/file", result.stderr.splitlines()[-1])
+    logs = Path(re.search(r"logs are kept in (\S+)", result.stderr)[1])
+    assert any(f"{tmp_path}/file" in log.read_text() for log in (logs / "serve").iterdir())
+    assert logs.parent.stat().st_mode & 0o077 == 0
+    shutil.rmtree(logs.parent)
 
 
 def test_ctrl_c_while_loading_leaves_no_process(tmp_path, tiny_model):

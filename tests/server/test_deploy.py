@@ -1,9 +1,12 @@
 """One `ray start` cluster: deploy, update, autoscale, and then the Serve config that the chart renders."""
 
 import json
+import shutil
 import subprocess
 import sys
+import time
 from collections import Counter
+from pathlib import Path
 
 import httpx
 import pytest
@@ -15,8 +18,19 @@ from typer.testing import CliRunner
 from actors import Engine
 from cluster.cli import app
 from tests.helm.chart import CHART, render, serve_config
+from tests.model.checkpoints import tiny_llama
+from tests.model.hub_server import MODEL, HubServer
 from tests.server.browser import open_page
-from tests.server.client import BLOCK, Answer, Client, eventually, prompt, retained, steady_load
+from tests.server.client import (
+    BLOCK,
+    Answer,
+    Client,
+    check_affinity,
+    eventually,
+    prompt,
+    retained,
+    steady_load,
+)
 from tests.server.logits import check_cold_and_warm
 from tests.server.ray_cluster import ADMIN_KEY, RayCluster
 
@@ -28,14 +42,31 @@ KEYS = {"search": "key-of-search", "batch": "key-of-batch"}
 
 
 @pytest.fixture(scope="module")
-def settings(small_model):
-    return {"model": small_model, "served_model_name": "small", "kv_cache": {"max_tokens": 8192}}
+def settings():
+    return {
+        "model": MODEL,
+        "served_model_name": "small",
+        "max_seq_len": 512,
+        "kv_cache": {"max_tokens": 8192},
+    }
 
 
 @pytest.fixture(scope="module")
-def cluster(settings, redis_server):
+def hub(small_model, tmp_path_factory):
+    """It is away at first, for more tries than Serve would give a replica."""
+    server = HubServer()
+    server.push(Path(small_model), "main")
+    server.failures += [503] * 3
+    server.cache = tmp_path_factory.mktemp("hub")
+    yield server
+    server.close()
+
+
+@pytest.fixture(scope="module")
+def cluster(settings, redis_server, hub):
     keys = {f"{name.upper()}_KEY": key for name, key in KEYS.items()}
-    running = RayCluster(SALTERN_REDIS_URL=redis_server.url, **keys)
+    from_hub = {"HF_HUB_OFFLINE": "0", "HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(hub.cache)}
+    running = RayCluster(SALTERN_REDIS_URL=redis_server.url, **keys, **from_hub)
     try:
         running.start(workers=1, cpus=4)
         running.deploy(settings, 2)
@@ -108,30 +139,43 @@ def test_every_ingress_reports_the_whole_cluster(cluster, client):
     assert httpx.get(f"{cluster.url}/metrics", trust_env=False).status_code == 200
 
 
-def test_a_rolling_update_under_load_loses_no_request(cluster, client, settings):
+def test_a_rolling_update_to_other_limits_and_blocks_loses_no_request(cluster, client, settings):
     old, tokens = members(cluster), prompt("long", 50)
-    expected = client.cold(tokens, 600).text
-    streamed = []
+    expected = client.cold(tokens, 450).text
+    streamed, mixed = [], []
 
     def stream_until_replaced():
-        streamed.append(Answer.of(list(client.stream(tokens, 600))).text)
+        streamed.append(Answer.of(list(client.stream(tokens, 450))).text)
         assert client.http.get("/health").status_code == 200
+        if new := (replicas := client.replicas().keys()) - old:
+            time.sleep(1)  # Until every ingress has met it.
+            assert all(client.complete(prompt(n, 700), 1).replica not in old for n in range(4))
+            mixed.append(new != replicas)
         return has_replaced(cluster, old)
 
     with steady_load(client, prompt("update", 100), clients=2) as answers:
-        settings["max_queued_requests"] = 512
-        cluster.deploy(settings, "auto", autoscaling_config=SCALING)
+        settings["max_seq_len"], settings["kv_cache"]["tokens_per_block"] = 1024, 64
+        cluster.deploy(settings, "auto", autoscaling_config=SCALING, max_surge_percent=50)
         eventually(stream_until_replaced, 400)
+    assert any(mixed)
+    check_affinity(client, "updated")
     assert set(streamed) == {expected}
     assert {answer.replica in old for answer in answers} == {True, False}
     assert scrape(cluster)["saltern:failovers_total"] == 0  # Streams were drained, not cut and moved.
 
 
-def test_load_adds_a_replica_and_its_end_keeps_the_warm_ones(cluster, client, settings):
+def test_load_adds_a_replica_of_the_same_revision_and_its_end_keeps_the_warm_ones(
+    cluster, client, settings, hub, tmp_path
+):
     warm = client.replicas().keys()
-    cluster.deploy(settings, "auto", autoscaling_config=SCALING | {"max_replicas": 3})
-    with steady_load(client, prompt("scale", 100), clients=4):
-        client.await_replicas(3)
+    hub.push(tiny_llama(tmp_path, seed=1), "main")
+    shutil.rmtree(next(hub.cache.glob("models--*")))  # As on a new node,
+    hub.failures += [429] * 7  # which finds the hub overloaded.
+    scaling = SCALING | {"max_replicas": 3}
+    cluster.deploy(settings, "auto", autoscaling_config=scaling, max_surge_percent=50)
+    with steady_load(client, prompt("scale", 100), clients=4) as answers:
+        eventually(lambda: {answer.replica for answer in answers} - warm, 180)
+    assert not hub.failures
     client.await_replicas(2)
     assert client.replicas().keys() == warm
 

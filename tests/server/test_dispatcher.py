@@ -1,7 +1,9 @@
 """Real engines behind the real dispatcher, joined by a stand-in for Ray that fails on demand."""
 
 import asyncio
-from contextlib import aclosing
+import time
+from contextlib import aclosing, asynccontextmanager
+from dataclasses import replace
 
 import pytest
 
@@ -10,6 +12,7 @@ from actors.peers import PeerFetch, Peers
 from actors.replica import Greeting
 from actors.requests import (
     BeamRequest,
+    CachePolicy,
     GenerateRequest,
     InvalidRequestError,
     QueueFullError,
@@ -17,53 +20,106 @@ from actors.requests import (
     UnavailableError,
 )
 from cluster.config import ClusterConfig
-from cluster.ingress import roster
 from cluster.ingress.dispatcher import Dispatcher
+from cluster.ingress.member import POLL_S
+from cluster.ingress.roster import Roster
+from kvcache import KvCacheConfig
 from kvcache.keys import Chain, namespace_key
 from router.index import EmbeddedStore
+from tests.model.checkpoints import tiny_llama
 from tests.server.client import BLOCK, prompt
 
 
-class Wire:
-    """`faults` holds, by replica, an error to answer with, or None to fall silent after the first update."""
+class Actor:
+    def __init__(self, wire, name):
+        self.wire, self.name = wire, name
 
-    def __init__(self, engines):
+    async def check_health(self):
+        if self.name in self.wire.frozen:
+            await asyncio.Future()
+        self.wire.engines[self.name].check_health()
+
+    async def kill(self):
+        self.wire.killed.append(self.name)
+
+
+class Wire:
+    """`faults` holds, by replica, an error to answer with, or None to freeze after the first update."""
+
+    def __init__(self, engines, running="ab"):
         self.engines = engines
-        self.running = list(engines)
-        self.faults = {}
-        self.calls = []
+        self.running = list(running)
+        self.faults, self.frozen = {}, set()
+        self.calls, self.killed = [], []
+        self.prompts, self.sent_tokens = {}, 0
+        self.pause_s = 0
 
     def replicas(self):
         return self.running
 
-    async def call(self, replica, method, *args, bulk=False):
+    def actor(self, replica):
+        return Actor(self, replica)
+
+    async def call(self, replica, method, *args, bulk=False, caller=""):
+        engine = self.engines[replica]
         if method == "greet":
-            return Greeting(self.engines[replica].info, len(self.engines))
+            config = engine._config
+            size = engine.plan.max_batch_size
+            return Greeting(engine.info, len(self.running), size, self.model, config.revision)
         self.calls.append(replica)
         if replica in self.faults:
             raise self.faults[replica] or await asyncio.Future()
-        return await getattr(self.engines[replica], method)(*args)
+        return await getattr(engine, method)(*args)
 
-    async def stream(self, replica, method, request, fetch, ticket):
+    @property
+    def model(self):
+        return self.engines["a"]._config.model
+
+    def stream(self, replica, method, *args, caller):
+        return getattr(self, f"_{method}")(replica, *args)
+
+    async def _hold_prompt(self, replica, name, tokens):
+        self.prompts[name], self.sent_tokens = tokens, self.sent_tokens + len(tokens)
+        try:
+            yield True
+            await asyncio.Future()
+        finally:
+            del self.prompts[name]
+
+    async def _stream(self, replica, request, fetch, ticket, held):
         self.calls.append(replica)
+        self.sent_tokens += len(request.prompt)
         if self.faults.get(replica):
             yield self.faults[replica]
+        await asyncio.sleep(self.pause_s)
+        request = replace(request, prompt=self.prompts[held]) if held else request
         async with aclosing(self.engines[replica].stream(request)) as updates:
             async for update in updates:
                 yield update
                 if replica in self.faults:
-                    self.running.remove(replica)
+                    self.frozen.add(replica)
                     await asyncio.Future()
 
 
 @pytest.fixture(scope="module")
 def config(tiny_model):
-    return ClusterConfig(model=tiny_model, routing="round-robin", kv_cache={"max_tokens": 4096})
+    cache = {"max_tokens": 4096}
+    return ClusterConfig(model=tiny_model, routing="round-robin", kv_cache=cache, freeze_timeout_s=2)
 
 
 @pytest.fixture(scope="module")
-def engines(config):
-    engines = {name: EngineCore(config.engine(), replica_id=name, replicas_on_host=2) for name in "ab"}
+def engines(config, tmp_path_factory):
+    """`a` and `b` are alike."""
+    changes = {
+        "a": {},
+        "b": {},
+        "Small": {"max_seq_len": 128, "max_batch_size": 2, "kv_cache": KvCacheConfig(tokens_per_block=32)},
+        "Other weights": {"model": str(tiny_llama(tmp_path_factory.mktemp("other"), seed=1))},
+    }
+    engines = {
+        name: EngineCore(config.engine().model_copy(update=change), replica_id=name, replicas_on_host=2)
+        for name, change in changes.items()
+    }
     yield engines
     for engine in engines.values():
         engine.close()
@@ -74,13 +130,29 @@ def wire(engines):
     return Wire(engines)
 
 
+@asynccontextmanager
+async def dispatching(config, wire, running=None):
+    wire.running = running or wire.running
+    replicas = Roster(wire, config)
+    dispatcher = Dispatcher(config, replicas, EmbeddedStore())
+    try:
+        await until(lambda: len(replicas.serving()) == len(wire.running))
+        assert await dispatcher.healthy()
+        yield dispatcher
+    finally:
+        await dispatcher.close()
+
+
 @pytest.fixture
 async def dispatcher(config, wire):
-    replicas = roster.Roster(wire)
-    dispatcher = Dispatcher(config, replicas, EmbeddedStore())
-    await replicas.wait_for_any(5)
-    yield dispatcher
-    await dispatcher.close()
+    async with dispatching(config, wire) as dispatcher:
+        yield dispatcher
+
+
+async def until(condition):
+    async with asyncio.timeout(20):
+        while not condition():
+            await asyncio.sleep(0.01)
 
 
 async def answer(service, tokens, max_tokens=4, **options):
@@ -126,25 +198,114 @@ async def test_a_request_that_fails_every_replica_stops_after_two(dispatcher, wi
     assert sorted(wire.calls) == ["a", "b"]
 
 
-async def test_a_stream_leaves_a_host_that_falls_silent(dispatcher, wire, engines, monkeypatch):
-    monkeypatch.setattr(roster, "_SILENCE_S", 0.1)
+async def test_a_stream_leaves_a_frozen_replica_which_is_ended_once_serve_agrees(dispatcher, wire, engines):
     expected, _ = await answer(engines["b"], prompt("silent", 20), 300)
     wire.faults["a"] = None
     tokens, report = await answer(dispatcher, prompt("silent", 20), 300)
-    assert (tokens, report.replica, wire.calls) == (expected, "a", ["a", "b"])
+    assert (tokens, report.replica, wire.calls, wire.killed) == (expected, "a", ["a", "b"], [])
+    wire.running.remove("a")
+    await until(lambda: wire.killed == ["a"])
+
+
+async def test_a_silent_stream_stays_on_a_replica_that_answers_probes_even_as_it_drains(dispatcher, wire):
+    wire.pause_s = 3.5
+    asking = asyncio.create_task(answer(dispatcher, [5]))
+    await until(lambda: wire.calls)
+    wire.running.remove("a")
+    assert ((await asking)[1].replica, wire.calls, wire.killed) == ("a", ["a"], [])
+
+
+async def test_a_stall_of_the_ingress_is_not_held_against_a_replica(dispatcher, wire):
+    wire.pause_s = 4
+    asking = asyncio.create_task(answer(dispatcher, [5]))
+    await until(lambda: wire.calls)
+    time.sleep(3)
+    await asking
+    assert wire.calls == ["a"]
+
+
+async def test_calls_that_a_live_replica_does_not_accept_are_overload(config, wire):
+    async with dispatching(config, wire, ["a"]) as dispatcher:
+        wire.faults["a"] = ConnectionRefusedError()
+        asking = asyncio.create_task(answer(dispatcher, [5]))
+        await until(lambda: len(wire.calls) > 1)
+        assert await dispatcher.healthy()
+        with pytest.raises(QueueFullError):
+            await asking
+        wire.faults.clear()
+        assert (await answer(dispatcher, [5]))[1].replica == "a"
+
+
+async def test_a_request_goes_only_where_it_fits(config, wire):
+    async with dispatching(config, wire, ["Small", "a"]) as dispatcher:
+        assert dispatcher.info.max_seq_len == 2048
+        short = {(await answer(dispatcher, [5]))[1].replica for _ in range(4)}
+        wire.calls.clear()
+        for _ in range(2):
+            await answer(dispatcher, prompt("fits", 200))
+            await answer(dispatcher, [5], 200)
+            assert [update async for update in dispatcher.stream(BeamRequest([5], 2, width=3))]
+        assert (short, set(wire.calls)) == ({"Small", "a"}, {"a"})
+
+
+async def test_routing_and_look_ups_follow_each_replicas_own_blocks(config, wire, engines):
+    async with dispatching(config.model_copy(update={"routing": "cost"}), wire, ["Small", "a"]) as dispatcher:
+        prompts = [prompt(f"own blocks {number}", 100) for number in range(6)]
+        homes = [(await answer(dispatcher, tokens))[1].replica for tokens in prompts]
+        assert set(homes) == {"Small", "a"}
+        for tokens, home in reversed([*zip(prompts, homes, strict=True)]):
+            held = await dispatcher.lookup(tokens, CachePolicy())
+            assert {name: len(pages) for name, pages in held.items()} == {home: {"Small": 3, "a": 6}[home]}
+            assert (await answer(dispatcher, tokens))[1].replica == home
+
+
+async def test_a_reply_with_no_limit_begins_on_a_small_replica_and_goes_on_at_a_larger(config, wire, engines):
+    tokens = prompt("outgrows", 100)
+    expected, _ = await answer(engines["a"], tokens, 2048 - 100)
+    async with dispatching(config, wire, ["Small", "a"]) as dispatcher:
+        assert (await answer(dispatcher, tokens, 2048 - 100))[0] == expected
+    assert wire.calls == ["Small", "a"]
+
+
+async def test_a_stream_never_moves_to_other_weights(config, wire):
+    async with dispatching(config, wire, ["Other weights", "a"]) as dispatcher:
+        wire.faults["Other weights"] = None
+        asking = asyncio.create_task(answer(dispatcher, [5], 300))
+        await until(lambda: wire.frozen)
+        wire.running = ["a", "b"]
+        with pytest.raises(UnavailableError, match="same weights"):
+            await asking
+    assert wire.calls == ["Other weights"]
+
+
+async def test_the_choices_of_a_prompt_hash_it_and_send_it_once(config, wire, engines, monkeypatch):
+    tokens, hashed, chain = prompt("family", 1500), [], CachePolicy.chain
+    expected, _ = await answer(engines["b"], tokens)
+    monkeypatch.setattr(CachePolicy, "chain", lambda *args: hashed.append(len(args[-1])) or chain(*args))
+
+    async def choice(seed):
+        request = GenerateRequest(tokens, 4, Sampling(seed=seed), family="family")
+        return [token async for update in dispatcher.stream(request) for token in update.tokens]
+
+    async with dispatching(config, wire, ["a"]) as dispatcher:
+        choices = await asyncio.gather(*map(choice, range(8)))
+        await until(lambda: not wire.prompts)
+    assert choices[3] == expected != choices[0]
+    assert (wire.sent_tokens, hashed) == (1500, [1500, 1500])  # By the ingress, and by the engine.
 
 
 async def test_a_request_waits_for_a_replica_that_has_only_just_started(dispatcher, wire):
     wire.running.remove("b")
-    await asyncio.sleep(2 * roster.POLL_S)
+    await asyncio.sleep(2 * POLL_S)
     wire.running[:] = ["b"]
     assert (await answer(dispatcher, [5]))[1].replica == "b"
 
 
-async def test_an_ingress_leaves_out_the_replicas_of_another_model(config, wire):
-    dispatcher = Dispatcher(config, roster.Roster(wire, "another"), EmbeddedStore())
+@pytest.mark.parametrize("other", [{"model": "another"}, {"revision": "another"}])
+async def test_an_ingress_leaves_out_the_replicas_of_another_model(config, wire, other):
+    dispatcher = Dispatcher(config, Roster(wire, config.model_copy(update=other)), EmbeddedStore())
     with pytest.raises(TimeoutError):
-        await asyncio.wait_for(dispatcher.settle(), 3 * roster.POLL_S)
+        await asyncio.wait_for(dispatcher.settle(), 3 * POLL_S)
     assert not await dispatcher.healthy()
     await dispatcher.close()
 

@@ -96,8 +96,8 @@ def test_ctrl_c_finishes_open_streams_and_leaves_nothing_behind(pair):
         assert pair.process.wait(60) == 0
 
     eventually(lambda: not any(map(is_alive, family)), 2)
-    assert not logs.parents[2].exists()
+    assert not logs.parents[3].exists()
     assert "Traceback" not in pair.log.read_text()
     assert not [
-        each for each in psutil.process_iter(["cwd"]) if str(logs.parents[2]) in str(each.info["cwd"])
+        each for each in psutil.process_iter(["cwd"]) if str(logs.parents[3]) in str(each.info["cwd"])
     ]

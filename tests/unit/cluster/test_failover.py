@@ -1,8 +1,11 @@
 import pytest
 
 from actors.coalescing import coalesced
-from actors.requests import CacheReport, GenerateRequest, UnavailableError, Update
+from actors.replica import Greeting
+from actors.requests import CacheReport, GenerateRequest, ModelInfo, UnavailableError, Update
 from cluster.ingress.failover import Progress
+
+REPLICA = Greeting(ModelInfo("", 16, (), 9, 100, frozenset(), {}), 1, 1, "model", None)
 
 
 def report(replica):
@@ -11,21 +14,21 @@ def report(replica):
 
 def test_a_moved_request_carries_its_tokens_and_keeps_its_first_report():
     request = GenerateRequest([1, 2], max_tokens=9, prompt_logprobs=1)
-    progress = Progress(request, max_failovers=2)
-    assert progress.remainder() is request
+    progress = Progress(request, max_failovers=2, max_seq_len=100)
+    assert progress.remainder(REPLICA) is request
 
-    assert progress.record(Update([3], report=report("a"))).report.replica == "a"
-    progress.record(Update([4, 5]))
+    assert progress.record(Update([3], report=report("a")), REPLICA).report.replica == "a"
+    progress.record(Update([4, 5]), REPLICA)
 
-    assert progress.remainder() == GenerateRequest([1, 2], max_tokens=9, generated=(3, 4, 5))
-    assert progress.record(Update([6], report=report("b"))).report is None
+    assert progress.remainder(REPLICA) == GenerateRequest([1, 2], max_tokens=9, generated=(3, 4, 5))
+    assert progress.record(Update([6], report=report("b")), REPLICA).report is None
 
 
 @pytest.mark.parametrize(
     ("replicas", "max_failovers", "lost"), [(8, 2, 3), (8, 0, 1), (3, 2, 2), (3, 9, 2), (2, 9, 2)]
 )
 def test_a_request_that_kills_its_replicas_is_given_up(replicas, max_failovers, lost):
-    progress = Progress(GenerateRequest([1], 1), max_failovers)
+    progress = Progress(GenerateRequest([1], 1), max_failovers, 100)
     with pytest.raises(UnavailableError):
         for left in reversed(range(replicas)):
             progress.lose_replica(others=left)

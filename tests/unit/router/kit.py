@@ -1,8 +1,9 @@
 """A router over a mirror that the test fills by hand."""
 
 from kvcache import Chain, Tier, namespace_key
+from router.layout import PageLayout
 from router.mirror import Mirror
-from router.policy import Router
+from router.policy import Candidates, Router
 from router.records import Member, Position, pack_move, page_id
 from tests.sim.cluster_parts import status
 
@@ -14,10 +15,11 @@ def keys_of(blocks, salt=None, suffix=()):
 
 
 class Ingress:
-    def __init__(self, names="ab", policy="cost", **options):
+    def __init__(self, names="ab", policy="cost", peer_fetch=True, **layout):
         self.now = 100.0
         self.mirror = Mirror()
-        self.router = Router(self.mirror, policy, tokens_per_block=SIZE, **options)
+        self.router = Router(self.mirror, policy, peer_fetch=peer_fetch)
+        self.layout = PageLayout(SIZE, **layout)
         self.statuses = dict.fromkeys(names, status())
         self.hear()
 
@@ -33,8 +35,9 @@ class Ingress:
     def store(self, name, keys, tier=Tier.DEVICE, group=0):
         self.mirror.apply(name, b"".join(pack_move(page_id(group, key), tier) for key in keys))
 
-    def route(self, keys, **options):
-        return self.router.route(keys, len(keys) * SIZE + 5, self.now, **options)
+    def route(self, keys, among=None, short_key=None, **options):
+        candidates = Candidates(among or self.mirror.replicas, self.layout, keys, short_key)
+        return self.router.route([candidates], len(keys) * SIZE + 5, self.now, **options)
 
     def finish(self, route, decode_s=0.1):
         self.now += route.expected_s

@@ -1,0 +1,124 @@
+"""One replica as one ingress knows it: its limits, and whether it is alive."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator, Awaitable
+from contextlib import aclosing, suppress
+from typing import Any, Literal, TypeVar
+
+from actors.replica import Greeting
+from actors.requests import UnavailableError
+from router.pinning import CALL_ERRORS, PinnedHandle
+
+logger = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
+POLL_S = 0.2
+_PROBE_S = 1.0  # A replica that has been silent for so long is asked whether it is well.
+_LATE_S = 3.0  # After so long, new requests prefer other replicas.
+_LAST_WORDS_S = 0.5  # What a lost replica had already sent can still be read.
+
+
+class Member:
+    """Only a probe decides on health. A call that fails or is slow may just have met an overload.
+
+    Probes are answered by the replica's event loop, so a long step does not delay them.
+    """
+
+    def __init__(self, name: str, handle: PinnedHandle, freeze_timeout_s: float) -> None:
+        self.name = name
+        self.greeting: Greeting | None = None
+        self.health: Literal["unknown", "up", "down"] = "unknown"
+        self._handle = handle
+        self._actor = handle.actor(name)
+        self._freeze_timeout_s = freeze_timeout_s
+        # Counted in polls and not by the clock, so that a stall of this process is not held against it.
+        self._silent_s = 0.0
+        self._lost = False  # Nothing more will come of its open calls.
+        self._streams = 0
+        self._waits: set[asyncio.Timeout] = set()
+
+    @property
+    def listed(self) -> bool:
+        """Serve drops a replica that it has begun to drain, or has found unhealthy."""
+        return self.name in self._handle.replicas()
+
+    @property
+    def late(self) -> bool:
+        return self._silent_s >= _LATE_S
+
+    def doubt(self) -> None:
+        """A call has failed. Leave the replica out until a probe tells why."""
+        if self.health == "up":
+            self.health = "unknown"
+
+    async def watch(self) -> None:
+        """Probe the replica for as long as it matters, and end it if it is frozen."""
+        probe = asyncio.create_task(self._probe())
+        try:
+            while self._streams or self.late or self.listed:
+                await asyncio.sleep(POLL_S)
+                self._silent_s += POLL_S
+                if probe.done() and (self.health == "unknown" or self._silent_s >= _PROBE_S):
+                    probe = asyncio.create_task(self._probe())
+                if self._silent_s >= self._freeze_timeout_s:
+                    self._lose(f"it has been silent for {self._freeze_timeout_s:g} s")
+                    if not self.listed:
+                        # Serve agrees, but would leave it its GPU for the whole time of a drain.
+                        with suppress(*CALL_ERRORS):
+                            await self._actor.kill()
+                        return
+        finally:
+            probe.cancel()
+
+    async def call(self, method: str, *args: Any, caller: str = "") -> Any:
+        return await self._unless_lost(self._handle.call(self.name, method, *args, caller=caller))
+
+    async def stream(self, method: str, *args: Any, caller: str) -> AsyncGenerator[Any, None]:
+        """An exception among the messages is raised."""
+        self._streams += 1
+        try:
+            async with aclosing(self._handle.stream(self.name, method, *args, caller=caller)) as messages:
+                while (message := await self._unless_lost(anext(messages, None))) is not None:
+                    if isinstance(message, Exception):
+                        raise message
+                    if not self._lost:
+                        self._silent_s = 0.0
+                    yield message
+        finally:
+            self._streams -= 1
+
+    async def _unless_lost(self, answer: Awaitable[Result]) -> Result:
+        """A frozen process, or a host without power, closes no connection. Then this raises TimeoutError."""
+        async with asyncio.timeout(_LAST_WORDS_S if self._lost else None) as limit:
+            self._waits.add(limit)
+            try:
+                return await answer
+            finally:
+                self._waits.discard(limit)
+
+    async def _probe(self) -> None:
+        try:
+            await self._actor.check_health()
+            if self.greeting is None:
+                with suppress(ConnectionRefusedError):  # It is overloaded. The next probe asks again.
+                    self.greeting = await self._handle.call(self.name, "greet")
+        except UnavailableError as error:
+            self._silent_s = 0.0
+            self._lose(str(getattr(error, "cause", error)))
+        except CALL_ERRORS:
+            self.health = "down"
+        else:
+            self._silent_s, self._lost = 0.0, False
+            self.health = "up" if self.greeting else "unknown"
+
+    def _lose(self, reason: str) -> None:
+        self.health = "down"
+        if not self._lost:
+            self._lost = True
+            if self.listed:
+                logger.warning("Replica %s gets no more requests: %s.", self.name, reason)
+            for limit in self._waits:
+                if not limit.expired():
+                    limit.reschedule(asyncio.get_running_loop().time() + _LAST_WORDS_S)

@@ -1,0 +1,40 @@
+"""How much of a prompt each replica can reuse, given how its cache cuts prompts into pages."""
+
+from collections.abc import Sequence
+
+from kvcache.groups import LayerGroup
+from kvcache.keys import Key
+from router.mirror import Match, Mirror
+
+_ONE_GROUP = (LayerGroup("full", 1),)
+
+
+class PageLayout:
+    def __init__(self, tokens_per_block: int, groups: Sequence[LayerGroup] = _ONE_GROUP) -> None:
+        self.tokens_per_block = tokens_per_block
+        required = [(index, group) for index, group in enumerate(groups) if not group.optional]
+        self._chained = [index for index, group in required if group.reach_blocks(tokens_per_block) is None]
+        self._unchained = [(index, group) for index, group in required if index not in self._chained]
+        self.pages_per_block = len(self._chained)  # Of the groups that keep every block.
+
+    def match(self, mirror: Mirror, keys: Sequence[Key]) -> dict[str, Match]:
+        """By replica. A prefix counts only where every required layer group can resume after it."""
+        matches = None
+        for index in self._chained:
+            found = mirror.match(keys, index)
+            matches = (
+                found if matches is None else {n: min(m, found[n]) for n, m in matches.items() if n in found}
+            )
+        if matches is None:
+            matches = dict.fromkeys(mirror.replicas, Match(len(keys)))
+        if self._unchained:
+            matches = {name: self._narrow(mirror, keys, name, match) for name, match in matches.items()}
+        return matches
+
+    def _narrow(self, mirror: Mirror, keys: Sequence[Key], replica: str, match: Match) -> Match:
+        blocks, size = match.blocks, self.tokens_per_block
+        while True:  # Serving a prefix does not imply serving a shorter one, so ask until all agree.
+            found = [mirror.resumable(keys[:blocks], *each, size, replica) for each in self._unchained]
+            if (least := min(found).blocks) == blocks:
+                return Match(*(min(blocks, max(counts)) for counts in zip(match, *found, strict=True)))
+            blocks = least

@@ -1,0 +1,84 @@
+"""Revisions and outages, between the hub's real client and a hub on loopback."""
+
+import math
+import shutil
+import time
+from pathlib import Path
+
+import huggingface_hub
+import pytest
+
+from actors import Engine
+from actors.models.checkpoint import Checkpoint, ModelError
+from tests.model.checkpoints import reference_greedy, tiny_llama
+from tests.model.hub_server import MODEL, HubServer
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    return [tiny_llama(tmp_path_factory.mktemp("weights"), seed=seed) for seed in range(2)]
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    server, constants = HubServer(), huggingface_hub.constants
+    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "ENDPOINT", server.url)
+    monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", server.url)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)  # Between tries, also the client's own.
+    yield server
+    server.close()
+
+
+def test_an_engine_serves_the_revision_that_it_is_given(hub, folders):
+    hub.push(folders[0], "v1")
+    hub.push(folders[1], "main")
+    for revision, folder in zip(("v1", None), folders, strict=True):
+        with Engine(MODEL, revision=revision) as engine:
+            reply = engine.generate([5, 6, 7], max_tokens=6, temperature=0, ignore_eos=True)
+        assert reply.choices[0].token_ids == reference_greedy(folder, [5, 6, 7], 6)
+
+
+def test_only_a_branch_or_a_tag_asks_the_hub_about_a_cached_model(hub, folders):
+    old = hub.push(folders[0], "main")
+    Checkpoint.open(MODEL)
+    new = hub.push(folders[1], "main")
+    hub.asked.clear()
+    assert [Checkpoint.open(MODEL, revision).path.name for revision in (None, old)] == [old, old]
+    assert hub.asked == []
+    assert Checkpoint.open(MODEL, "main").path.name == new
+    hub.failures += [503] * 3
+    assert Checkpoint.open(MODEL, "main").path.name == new
+
+
+@pytest.mark.parametrize("status", [503, 429, None])
+@pytest.mark.parametrize("begun", [False, True], ids=["nothing cached", "no weights cached"])
+def test_an_outage_is_waited_out(hub, folders, status, begun):
+    commit = hub.push(folders[0], "main")
+    if begun:
+        cache = Path(huggingface_hub.constants.HF_HUB_CACHE, "models--owner--model")
+        shutil.copytree(
+            folders[0], cache / "snapshots" / commit, ignore=shutil.ignore_patterns("*.safetensors")
+        )
+        (cache / "refs").mkdir()
+        (cache / "refs" / "main").write_text(commit)
+    hub.failures += [status] * 20
+    with pytest.raises(ModelError, match=MODEL):
+        Checkpoint.open(MODEL)
+    assert Checkpoint.open(MODEL, patience_s=math.inf).weight_files[0].is_file()
+
+
+def test_what_no_waiting_would_mend_is_refused_at_once(hub, folders, monkeypatch):
+    hub.push(folders[0], "main")
+    with pytest.raises(ModelError, match="has no commit, tag or branch 'v2'"):
+        Checkpoint.open(MODEL, "v2", patience_s=math.inf)
+    with pytest.raises(ModelError, match="revision is for a model on the hub"):
+        Checkpoint.open(str(folders[0]), "main")
+    hub.failures.append(403)
+    with pytest.raises(ModelError, match="could not be fetched"):
+        Checkpoint.open(MODEL, patience_s=math.inf)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(ModelError, match="not in the local cache"):
+        Checkpoint.open(MODEL, patience_s=math.inf)
