@@ -6,12 +6,14 @@ import re
 import subprocess
 import sys
 import time
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cached_property, lru_cache
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from pathlib import Path
 from threading import Lock
+from typing import NamedTuple
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
@@ -23,11 +25,13 @@ from actors.requests import (
     QueueFullError,
     RequestFailedError,
 )
+from actors.threads import FairThreads
 
 logger = logging.getLogger(__name__)
 
 _KEPT_GRAMMARS = 64
 _WAITING_GRAMMARS = 256  # For each tenant.
+_MATCHING_THREADS = 2
 _MASK_CPU_S = 0.1  # A mask is computed between two steps, where all requests wait for it.
 _LIMITS = LLParserLimits(max_lexer_states=50_000, verbose_errors=False)
 _ERROR_CHARS = 300
@@ -55,14 +59,31 @@ class Matcher:
             raise InvalidRequestError(self._field, f"cannot be enforced: {_cause(self._matcher.get_error())}")
 
 
+class _Key(NamedTuple):
+    """The tenant and the salt are part of it, since a quick start must not tell of others' schemas."""
+
+    lark: str
+    tenant: str
+    salt: str | None
+
+
+@dataclass(eq=False, slots=True)
+class _Compilation:
+    key: _Key
+    result: Future[LLMatcher | None] = field(default_factory=Future)
+    waiters: int = 0
+
+
 class Grammars:
     def __init__(self, checkpoint: Path, info: ModelInfo) -> None:
         self._file = checkpoint / "tokenizer.json"
         self._info = info
         self._thread = ThreadPoolExecutor(1, "saltern-grammar")
+        self._matching = FairThreads(_MATCHING_THREADS)
         self._lock = Lock()
-        self._lines: dict[str, deque[tuple[str, Future[LLMatcher | None]]]] = {}  # By tenant.
-        self._compiled = lru_cache(_KEPT_GRAMMARS)(self._enqueue)
+        self._lines: dict[str, deque[_Compilation]] = {}  # By tenant.
+        self._kept: OrderedDict[_Key, _Compilation] = OrderedDict()  # The last used is last.
+        self._working = False
 
     async def matcher(self, request: GenerateRequest) -> Matcher | None:
         """In the state after `request.generated`."""
@@ -71,39 +92,74 @@ class Grammars:
         lark, field = request.grammar
         if not self._info.end_tokens or not self._file.exists():
             raise InvalidRequestError(field, "needs a model with a tokenizer.json and an end token")
-        shared = self._compiled(lark, (request.cache.tenant, request.cache.salt))
+        compilation = self._join(_Key(lark, request.cache.tenant, request.cache.salt))
         try:
-            compiled = await asyncio.shield(asyncio.wrap_future(shared))
+            compiled = await asyncio.shield(asyncio.wrap_future(compilation.result))
         except (OSError, ValueError, subprocess.CalledProcessError) as error:  # Not the grammar's fault.
             logger.exception("The grammar compiler could not run.")
-            self._compiled.cache_clear()
+            with self._lock:
+                self._forget(compilation)
             raise RequestFailedError(f"the grammar compiler could not run ({type(error).__name__})") from None
+        finally:
+            self._leave(compilation)
         if compiled is None:
             raise InvalidRequestError(field, _TOO_COMPLEX)
-        return await asyncio.to_thread(Matcher, compiled, field, request.generated)
+        work = partial(Matcher, compiled, field, request.generated)
+        return await self._matching.run(request.cache.tenant, len(lark) + len(request.generated), work)
 
-    def _enqueue(self, lark: str, namespace: tuple[str, str | None]) -> Future[LLMatcher | None]:
-        """The salt is only part of the cache's key: a quick start must not tell of others' schemas."""
-        future: Future[LLMatcher | None] = Future()
+    def _join(self, key: _Key) -> _Compilation:
         with self._lock:
-            line = self._lines.setdefault(namespace[0], deque())
-            if len(line) >= _WAITING_GRAMMARS:
-                raise QueueFullError("too many grammars are waiting to be compiled")
-            line.append((lark, future))
-        self._thread.submit(self._compile_next)
-        return future
+            compilation = self._kept.pop(key, None) or self._enqueue(key)
+            compilation.waiters += 1
+            self._kept[key] = compilation
+            if len(self._kept) > _KEPT_GRAMMARS:
+                self._kept.popitem(last=False)
+            return compilation
 
-    def _compile_next(self) -> None:
+    def _enqueue(self, key: _Key) -> _Compilation:
+        line = self._lines.setdefault(key.tenant, deque())
+        if len(line) >= _WAITING_GRAMMARS:
+            raise QueueFullError("too many grammars are waiting to be compiled")
+        line.append(_Compilation(key))
+        if not self._working:
+            self._working = True
+            self._thread.submit(self._compile_all)
+        return line[-1]
+
+    def _leave(self, compilation: _Compilation) -> None:
+        """One that has not begun is dropped when nobody waits for it any more."""
+        with self._lock:
+            compilation.waiters -= 1
+            if not compilation.waiters and compilation.result.cancel():
+                self._forget(compilation)
+                line = self._lines[compilation.key.tenant]
+                line.remove(compilation)
+                if not line:
+                    del self._lines[compilation.key.tenant]
+
+    def _forget(self, compilation: _Compilation) -> None:
+        if self._kept.get(compilation.key) is compilation:
+            del self._kept[compilation.key]
+
+    def _compile_all(self) -> None:
+        while compilation := self._next():
+            try:
+                compilation.result.set_result(self._compile(compilation.key.lark))
+            except Exception as error:
+                compilation.result.set_exception(error)
+
+    def _next(self) -> _Compilation | None:
         """Tenants take turns."""
         with self._lock:
+            self._working = bool(self._lines)
+            if not self._lines:
+                return None
             line = self._lines.pop(tenant := next(iter(self._lines)))
-            lark, future = line.popleft()
+            compilation = line.popleft()
             if line:
                 self._lines[tenant] = line
-        try:
-            future.set_result(self._compile(lark))
-        except Exception as error:
-            future.set_exception(error)
+            compilation.result.set_running_or_notify_cancel()
+            return compilation
 
     def _compile(self, lark: str) -> LLMatcher | None:
         """None if its trial was killed."""
