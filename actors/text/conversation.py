@@ -1,9 +1,11 @@
 """One request for text: its choices, their text and finish reasons, and the usage."""
 
+import asyncio
 import secrets
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
+from functools import partial
 
 from actors.options import GenerateOptions
 from actors.requests import (
@@ -14,7 +16,9 @@ from actors.requests import (
     TokenService,
     Update,
 )
+from actors.text.allowance import TOKEN_BYTES
 from actors.text.caching import PolicyMaker, cache_policy, written_tokens
+from actors.text.echo import Echo
 from actors.text.grammars import reply_grammar
 from actors.text.merging import merge
 from actors.text.prompts import Encoder, Prompt
@@ -22,7 +26,8 @@ from actors.text.replies import Choice, Chunk, Reply, Usage, total_report
 from actors.text.transcript import Transcript
 
 # Enough to fill an engine's batch, and few enough that one large request does not fill its queue.
-_CHOICES_AT_ONCE = 256
+CHOICES_AT_ONCE = 256
+_LOGPROB_BYTES = 128  # For a token's own, and for each alternative.
 
 
 class Conversation:
@@ -50,11 +55,14 @@ class Conversation:
         self._budgets = [options.token_budget(len(each.tokens), info, default_max_tokens) for each in prompts]
         self._service = service
         self._encoder = encoder
+        self._allowance = encoder.allowance
         self._options = options
         self.policies = [policy(options, prompt) for prompt in prompts]
         self._id = secrets.token_hex(8)
         self._choices = len(prompts) * options.n
         self._reports: dict[int, CacheReport] = {}  # By prompt.
+        self._written: dict[int, dict[float, int]] = {}  # By prompt.
+        self._echoes: defaultdict[int, asyncio.Future[Echo]] = defaultdict(asyncio.Future)  # By prompt.
         self._completion_tokens = 0
 
     @property
@@ -67,33 +75,41 @@ class Conversation:
     async def stream(self) -> AsyncGenerator[Chunk, None]:
         """The choices' pieces as they come. Closing the stream frees the work."""
         if self._options.use_beam_search:
-            width = min(len(self.prompts), max(1, _CHOICES_AT_ONCE // self._options.n))
+            width = min(len(self.prompts), max(1, CHOICES_AT_ONCE // self._options.n))
             pieces = merge(map(self._search, range(len(self.prompts))), width)
         elif self._choices == 1:
             pieces = self._run(0)
         else:
-            pieces = merge(map(self._run, range(self._choices)), min(self._choices, _CHOICES_AT_ONCE))
+            pieces = merge(map(self._run, range(self._choices)), min(self._choices, CHOICES_AT_ONCE))
         unfinished = self._choices
         async with aclosing(pieces):
             async for piece in pieces:
                 unfinished -= piece.finish_reason is not None
                 yield Chunk(piece, None if unfinished else self.usage())
+                self._allowance.release(self._size_bytes(piece))
 
     async def reply(self) -> Reply:
         choices = [Choice(index) for index in range(self._choices)]
         async with aclosing(self.stream()) as chunks:
             async for chunk in chunks:
+                self._allowance.hold(self._size_bytes(chunk.choice))
                 choices[chunk.choice.index].extend(chunk.choice)
         return Reply(choices, self.usage())
 
     async def _run(self, index: int) -> AsyncGenerator[Choice, None]:
         prompt, choice = divmod(index, self._options.n)
         transcript = Transcript(index, self.prompts[prompt], self._options, self._encoder.tokenizer)
+        # The first choice reads the prompt for all. Shielded, so that one's end does not cancel the future.
+        echo = await asyncio.shield(self._echoes[prompt]) if self._options.echo and choice else None
+        owes_echo = self._options.echo and not choice
         async with aclosing(self._service.stream(self._request(prompt, choice))) as updates:
             async for update in updates:
                 if update.report is not None:
                     self._note(prompt, update.report)
-                piece = transcript.read(update)
+                if owes_echo:
+                    echo, owes_echo = await self._echo(prompt, update), False
+                    self._share(prompt, echo)
+                piece, echo = await self._read(transcript, update, echo), None
                 if piece.finish_reason:
                     break
                 yield piece
@@ -121,11 +137,38 @@ class Conversation:
         if update.report is None or len(update.beams) != options.n:
             raise RequestFailedError(f"the search found {len(update.beams)} of {options.n} beams")
         self._note(prompt, update.report)
+        echo = await self._echo(prompt, update) if options.echo else None
         for index, beam in enumerate(update.beams, prompt * options.n):
             transcript = Transcript(index, self.prompts[prompt], options, self._encoder.tokenizer)
-            choice = transcript.read(Update(beam.tokens, beam.logprobs, finish=beam.finish))
+            choice = await self._read(
+                transcript, Update(beam.tokens, beam.logprobs, finish=beam.finish), echo
+            )
             self._completion_tokens += transcript.generated_tokens
             yield choice
+
+    async def _echo(self, index: int, update: Update) -> Echo:
+        prompt, logprobs = (
+            self.prompts[index],
+            None if self._options.logprobs is None else update.prompt_logprobs,
+        )
+        work = partial(Echo.of, prompt, logprobs, self._encoder.tokenizer)
+        return await self._allowance.compute(len(prompt.tokens) * 4, work)
+
+    def _share(self, prompt: int, echo: Echo) -> None:
+        if self._options.n > 1:
+            self._allowance.hold(self._size_bytes(Choice(0, echo.text, logprobs=echo.logprobs)))
+            self._echoes[prompt].set_result(echo)
+
+    async def _read(self, transcript: Transcript, update: Update, echo: Echo | None) -> Choice:
+        # An update is long if it is a beam, or if its reader has fallen behind.
+        piece = await self._allowance.compute(len(update.tokens) * 4, partial(transcript.read, update, echo))
+        self._allowance.hold(self._size_bytes(piece))
+        return piece
+
+    def _size_bytes(self, piece: Choice) -> int:
+        logprobs = len(piece.logprobs) * (1 + (self._options.logprobs or 0))
+        chars = len(piece.text) + len(piece.reasoning)
+        return chars + len(piece.token_ids) * TOKEN_BYTES + logprobs * _LOGPROB_BYTES
 
     def _request(self, prompt: int, choice: int) -> GenerateRequest:
         options, info = self._options, self._encoder.info
@@ -137,7 +180,7 @@ class Conversation:
             stop_tokens=options.stop_tokens(info),
             min_tokens=options.min_tokens,
             logprobs=options.logprobs,
-            prompt_logprobs=options.logprobs if options.echo else None,
+            prompt_logprobs=options.logprobs if options.echo and not choice else None,
             family=f"{self._id}-{prompt}" if options.n > 1 else None,
             grammar=self._grammar,
         )
@@ -147,13 +190,14 @@ class Conversation:
         known = self._reports.get(prompt)
         if known is None or report.cached_tokens < known.cached_tokens:
             self._reports[prompt] = report
+            tokens = len(self.prompts[prompt].tokens)
+            self._written[prompt] = written_tokens(self.policies[prompt], tokens, report.cached_tokens)
 
     def usage(self) -> Usage:
         """So far. A prompt's share is known from its first chunk on."""
         written: Counter[float] = Counter()
-        for prompt, report in self._reports.items():
-            tokens = len(self.prompts[prompt].tokens)
-            written.update(written_tokens(self.policies[prompt], tokens, report.cached_tokens))
+        for each in self._written.values():
+            written.update(each)
         return Usage(
             prompt_tokens=sum(len(prompt.tokens) for prompt in self.prompts),
             completion_tokens=self._completion_tokens,

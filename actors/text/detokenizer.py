@@ -16,12 +16,14 @@ class Detokenizer:
     ) -> None:
         """`kept` are never skipped, even if they are special tokens."""
         self._tokenizer = tokenizer
-        special = tokenizer.special_tokens if skip_special_tokens else frozenset()
-        self._skipped = special.difference(map(tokenizer.added_tokens.get, kept))
+        self._skipped = tokenizer.special_tokens if skip_special_tokens else frozenset()
+        self._kept = set(map(tokenizer.added_tokens.get, kept))
         self._decoder = _Utf8Decoder(errors="replace")
 
     def push(self, token: int) -> str:
-        return "" if token in self._skipped else self._decoder.decode(self._tokenizer.token_bytes(token))
+        if token in self._skipped and token not in self._kept:
+            return ""
+        return self._decoder.decode(self._tokenizer.token_bytes(token))
 
     def flush(self) -> str:
         """At the end of the text: U+FFFD, if its last character was cut short."""

@@ -1,5 +1,6 @@
 """From what a caller wrote to tokens that the model can take."""
 
+import sys
 from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Annotated, NamedTuple, Self, TypeGuard
@@ -8,10 +9,12 @@ from pydantic import Field, PlainValidator, model_validator
 
 from actors.options import check_tokens
 from actors.requests import InvalidRequestError, ModelInfo
+from actors.text.allowance import TOKEN_BYTES, Allowance
 from actors.text.markers import place_markers
 from actors.text.messages import Chat, Message
 from actors.text.shape import ReplyShape
 from actors.text.tokenizer import Tokenizer
+from actors.threads import checkpoint
 
 Text = str | list[int]  # Text, or its token ids.
 
@@ -54,27 +57,48 @@ class Prompt(NamedTuple):
 class Encoder:
     """A tokenizer that knows the model's vocabulary and context, and names the field at fault."""
 
-    def __init__(self, tokenizer: Tokenizer, info: ModelInfo) -> None:
+    def __init__(self, tokenizer: Tokenizer, info: ModelInfo, allowance: Allowance | None = None) -> None:
         self.tokenizer = tokenizer
         self.info = info
+        self.allowance = allowance or Allowance()
 
-    def tokens(self, text: Text, field: str, *, add_special_tokens: bool = False) -> list[int]:
-        """They may be none, or more than the context holds. Text that cannot possibly fit is not encoded."""
-        if not isinstance(text, str):
-            check_tokens(text, self.info, field)
-            return text
-        if len(text) > self.info.max_seq_len * self.tokenizer.longest_token_chars:
+    def tokens(
+        self, text: Text, field: str, *, add_special_tokens: bool = False, must_fit: bool = False
+    ) -> list[int]:
+        """They may be none, or more than the context holds. With `must_fit`, far more are refused early."""
+        checkpoint()
+        if isinstance(text, str):
+            tokens = self._encode(text, field, add_special_tokens, must_fit)
+            self.allowance.hold(len(tokens) * TOKEN_BYTES)
+        else:
+            tokens = text
+        if not must_fit or len(tokens) <= self.info.max_seq_len:  # Else the caller has the better message.
+            self.allowance.count_prompt(len(tokens), field)
+            # This is for text too: a tokenizer may have added tokens that its model lacks.
+            check_tokens(tokens, self.info, field)
+        return tokens
+
+    def _encode(self, text: str, field: str, add_special_tokens: bool, must_fit: bool) -> list[int]:
+        context, limit = self.info.max_seq_len, self.allowance.max_text_tokens
+        if len(text) > context * self.tokenizer.longest_token_chars:
             raise self.too_long(field, f"{len(text)} characters")
         try:
             text.encode()
         except UnicodeEncodeError:
             raise InvalidRequestError(field, "is not valid Unicode: it holds a lone surrogate") from None
-        tokens = self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
-        check_tokens(tokens, self.info, field)  # A tokenizer may have added tokens that its model lacks.
-        return tokens
+        if must_fit and self.tokenizer.surely_exceeds(text, context):
+            raise self.too_long(field, "more")
+        if must_fit or limit is None:
+            return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        most = max(context, limit)
+        if not self.tokenizer.surely_exceeds(text, most):
+            tokens = self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+            if len(tokens) <= most:
+                return tokens
+        raise InvalidRequestError(field, f"too many tokens; the limit is {most} (limits.max_text_tokens)")
 
     def prompt(self, text: Text, field: str = "prompt", *, add_special_tokens: bool = True) -> Prompt:
-        tokens = self.tokens(text, field, add_special_tokens=add_special_tokens)
+        tokens = self.tokens(text, field, add_special_tokens=add_special_tokens, must_fit=True)
         if not tokens:
             raise InvalidRequestError(field, "must not be empty")
         if len(tokens) > self.info.max_seq_len:
@@ -94,6 +118,7 @@ class Encoder:
         # The template writes the special tokens that it wants.
         text = chat.render(self.tokenizer)
         prompt = self.prompt(text, "messages", add_special_tokens=False)
+        self.allowance.hold(sys.getsizeof(text))
         marks = place_markers(chat, self.tokenizer, text, prompt.tokens)
         return prompt._replace(shape=chat.shape(self.tokenizer, text), marks=marks)
 

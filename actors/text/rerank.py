@@ -43,13 +43,15 @@ class Reranker:
         # Documents are often strangers' text, which must not be able to close the turn and answer itself.
         defuse = encoder.tokenizer.defuse
         query = defuse(query)
-        head = encoder.tokens(self._head.replace("{query}", query), "query", add_special_tokens=self._bare)
-        tail = encoder.tokens(self._tail.replace("{query}", query), "query")
+        head_text, tail_text = (text.replace("{query}", query) for text in (self._head, self._tail))
+        head = encoder.tokens(head_text, "query", add_special_tokens=self._bare, must_fit=True)
+        tail = encoder.tokens(tail_text, "query", must_fit=True)
         check_fits(encoder, "query", len(head) + len(tail))
         items = []
         for index, document in enumerate(documents):
             field = f"documents[{index}]"
-            items.append(encoder.tokens(self._gap + defuse(document), field)[:max_document_tokens] + tail)
+            tokens = encoder.tokens(self._gap + defuse(document), field, must_fit=max_document_tokens is None)
+            items.append(tokens[:max_document_tokens] + encoder.tokens(tail, field, must_fit=True))
             if not head and not items[-1]:
                 raise InvalidRequestError(field, "is empty and so is the query: there is nothing to score")
             check_fits(encoder, field, len(head) + len(items[-1]))

@@ -18,12 +18,12 @@ class Scoring(ScoreOptions):
         check_tokens(self.label_token_ids, encoder.info, "label_token_ids")
         if any(isinstance(item, str) != isinstance(self.query, str) for item in self.items):
             raise InvalidRequestError("items", "query and items must both be text, or both be token ids")
-        query = encoder.tokens(self.query, "query", add_special_tokens=not self.item_first)
+        query = encoder.tokens(self.query, "query", add_special_tokens=not self.item_first, must_fit=True)
         check_fits(encoder, "query", len(query))
         items = []
         for index, item in enumerate(self.items):
             field = f"items[{index}]"
-            items.append(encoder.tokens(item, field, add_special_tokens=self.item_first))
+            items.append(encoder.tokens(item, field, add_special_tokens=self.item_first, must_fit=True))
             if not query and not items[-1]:
                 raise InvalidRequestError(field, "is empty and so is the query: there is nothing to score")
             check_fits(encoder, field, len(query) + len(items[-1]))

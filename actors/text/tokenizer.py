@@ -1,18 +1,25 @@
 """A checkpoint's tokenizer and chat template."""
 
 import re
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from pathlib import Path
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from actors.requests import InvalidRequestError
+from actors.threads import checkpoint
 
 if TYPE_CHECKING:
     from transformers import TokenizersBackend
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _ZERO_WIDTH_SPACE = "\u200b"
+_PIECE_CHARS = 2**15
+_LONG_CHAT = 256  # Messages.
+_CHEAP_TOKENS = 2**18  # Encoding takes a microsecond and up to 250 bytes for each token.
 
 
 def _byte_alphabet() -> dict[str, int]:
@@ -23,6 +30,27 @@ def _byte_alphabet() -> dict[str, int]:
 
 
 _BYTE_OF = _byte_alphabet()
+
+
+@contextmanager
+def _checkpoints_in_template() -> Iterator[None]:
+    """Some templates read all later messages for each message, which takes minutes in a long chat.
+
+    Jinja has no hook for this, so the profiler's is used, in this thread and only in the template's own code.
+    """
+
+    def on_call(frame: FrameType, event: str, _: object) -> None:
+        if event == "call" and frame.f_back and frame.f_back.f_code.co_filename == "<template>":
+            checkpoint()
+
+    if sys.getprofile() is not None:  # A profiler is at work, and could not be put back.
+        yield
+        return
+    sys.setprofile(on_call)
+    try:
+        yield
+    finally:
+        sys.setprofile(None)
 
 
 class Tokenizer:
@@ -53,13 +81,34 @@ class Tokenizer:
         return cls(tokenizer)
 
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
+        checkpoint()
         # Of the ways to encode, this one releases the GIL and computes no offsets.
         (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         tokens: list[int] = encoding.ids
         return tokens
 
+    def surely_exceeds(self, text: str, most_tokens: int) -> bool:
+        """Counts piece by piece, and only until it is known that the text is too long or is cheap to encode.
+
+        The pieces' tokens are never used: around a cut they differ from those of the whole text.
+        """
+        counted, unread_bytes = 0, len(text.encode())
+        for start in range(0, len(text), _PIECE_CHARS):
+            if counted + unread_bytes <= max(most_tokens, _CHEAP_TOKENS):
+                return False
+            piece = text[start : start + _PIECE_CHARS]
+            # A cut may break the longest token into single bytes, and move the token on each side of it.
+            counted += max(0, len(self.encode(piece)) - min(3 * self.longest_token_chars, _PIECE_CHARS // 64))
+            unread_bytes -= len(piece.encode())
+            if counted > most_tokens:
+                return True
+        return False
+
     def decode(self, tokens: Sequence[int]) -> str:
-        text: str = self._backend.decode(tokens, skip_special_tokens=False)
+        if len(tokens) < _PIECE_CHARS:
+            text: str = self._backend.decode(tokens, skip_special_tokens=False)
+        else:  # Only this way releases the GIL.
+            (text,) = self._backend.decode_batch([tokens], skip_special_tokens=False)
         return text
 
     def token_bytes(self, token: int) -> bytes:
@@ -94,7 +143,17 @@ class Tokenizer:
 
     def defuse(self, text: str) -> str:
         """Break up what spells a special token, so that it is encoded as plain text."""
-        return self._special_pattern.sub(lambda match: match[0][0] + _ZERO_WIDTH_SPACE + match[0][1:], text)
+        parts, copied, position = [], 0, 0
+        while position < len(text):  # In pieces, since a search holds the GIL.
+            checkpoint()
+            end = position + _PIECE_CHARS
+            match = self._special_pattern.search(text, position, end + self.longest_token_chars)
+            if match is None or match.start() >= end:
+                position = end
+            else:
+                parts.append(text[copied : match.start() + 1])
+                copied, position = match.start() + 1, match.end()
+        return _ZERO_WIDTH_SPACE.join([*parts, text[copied:]])
 
     @cached_property
     def _special_pattern(self) -> re.Pattern[str]:
@@ -122,14 +181,15 @@ class Tokenizer:
         if self.chat_template is None:
             raise InvalidRequestError("messages", "this model has no chat template; send a prompt instead")
         try:
-            text: str = self._templates.apply_chat_template(
-                messages,
-                tools=list(tools) or None,
-                tokenize=False,
-                add_generation_prompt=add_generation_prompt,
-                continue_final_message=continue_final_message,
-                **(variables or {}),
-            )
+            with _checkpoints_in_template() if len(messages) > _LONG_CHAT else nullcontext():
+                text: str = self._templates.apply_chat_template(
+                    messages,
+                    tools=list(tools) or None,
+                    tokenize=False,
+                    add_generation_prompt=add_generation_prompt,
+                    continue_final_message=continue_final_message,
+                    **(variables or {}),
+                )
         except Exception as error:  # A template is a program, and odd input can make it raise anything.
             raise InvalidRequestError("messages", f"the chat template refused them: {error}") from None
         return text

@@ -1,12 +1,14 @@
 """Tools in OpenAI's form, and how to show them to a model whose chat template has no place for them."""
 
 import json
+from itertools import groupby
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator, model_validator
 
 from actors.options import CacheControl, Lenient
 from actors.requests import InvalidRequestError
+from actors.text.json_text import load_json
 
 CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"
 PYTHON_TAG = "<|python_tag|>"
@@ -116,7 +118,7 @@ class PastCall(Lenient):
 
 def json_object(text: str) -> dict[str, Any] | None:
     try:
-        value = json.loads(text)
+        value = load_json(text)
     except (ValueError, RecursionError):
         return None
     return value if isinstance(value, dict) else None
@@ -125,16 +127,14 @@ def json_object(text: str) -> dict[str, Any] | None:
 def spelled_out(messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """The same chat in plain messages, with tools, calls and results as text in Hermes's format."""
     plain: list[dict[str, Any]] = []
-    for previous, message in zip([{}, *messages], messages, strict=False):
-        if message["role"] != "tool":
+    for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
+        if are_results:  # They become one message, since some templates insist that roles alternate.
+            results = (f"<tool_response>\n{message['content']}\n</tool_response>" for message in run)
+            plain.append({"role": "user", "content": "\n".join(results)})
+            continue
+        for message in run:
             calls = [_call_text(call) for call in message.get("tool_calls", ())]
             plain.append(message | {"content": "\n".join(filter(None, [message["content"], *calls]))})
-            continue
-        result = f"<tool_response>\n{message['content']}\n</tool_response>"
-        if previous.get("role") == "tool":  # Some templates insist that roles alternate.
-            plain[-1]["content"] += f"\n{result}"
-        else:
-            plain.append({"role": "user", "content": result})
     if not tools:
         return plain
     listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)

@@ -1,8 +1,9 @@
 """One choice's text, as its tokens arrive."""
 
 from actors.options import GenerateOptions
-from actors.requests import TokenLogprob, Update
+from actors.requests import Update
 from actors.text.detokenizer import Detokenizer
+from actors.text.echo import Echo
 from actors.text.parsing import ReplyParser
 from actors.text.prompts import Prompt
 from actors.text.replies import Choice, Logprob
@@ -10,6 +11,7 @@ from actors.text.shape import THINK_CLOSE, THINK_OPEN
 from actors.text.stops import StopStrings
 from actors.text.tokenizer import Tokenizer
 from actors.text.tools import CALL_CLOSE, CALL_OPEN
+from actors.threads import checkpoint
 
 
 class Transcript:
@@ -19,8 +21,6 @@ class Transcript:
         self.generated_tokens = 0
         self._index = index
         self._options = options
-        self._tokenizer = tokenizer
-        self._to_echo = prompt if options.echo else None
         tags = [CALL_OPEN, CALL_CLOSE] if prompt.shape.tools else []
         tags += [] if prompt.shape.thinking == "never" else [THINK_OPEN, THINK_CLOSE]
         self._detokenizer = Detokenizer(tokenizer, skip_special_tokens=options.skip_special_tokens, kept=tags)
@@ -28,14 +28,14 @@ class Transcript:
         self._stops = StopStrings(options.stop, include=options.include_stop_str_in_output)
         self._chars = 0  # Decoded so far, including what is held back.
 
-    def read(self, update: Update) -> Choice:
+    def read(self, update: Update, echo: Echo | None = None) -> Choice:
         """What the update adds. Once that has a finish reason, the rest of the stream is not wanted."""
         added = Choice(self._index)
-        if self._to_echo is not None:
-            self._echo(self._to_echo, update.prompt_logprobs, added)
-            self._to_echo = None
+        if echo is not None:
+            added.text, added.logprobs, self._chars = echo.text, list(echo.logprobs), len(echo.text)
         stop_position = len(update.tokens) - 1 if update.finish == "stop" else None
         for position, token in enumerate(update.tokens):
+            checkpoint()
             self.generated_tokens += 1
             added.token_ids.append(token)
             if update.logprobs:
@@ -67,23 +67,3 @@ class Transcript:
             added.finish_reason, added.stop_reason = "stop", self._stops.matched
         elif self._parser.satisfied:
             added.finish_reason = "stop"
-
-    def _echo(self, prompt: Prompt, logprobs: list[TokenLogprob], added: Choice) -> None:
-        added.text = self._tokenizer.decode(prompt.tokens) if prompt.text is None else prompt.text
-        self._chars = len(added.text)
-        if self._options.logprobs is not None:
-            first, *offsets = self._offsets(prompt.tokens, added.text)
-            added.logprobs.append(Logprob(prompt.tokens[0], None, (), first))
-            added.logprobs += [Logprob(*each, at) for each, at in zip(logprobs, offsets, strict=True)]
-
-    def _offsets(self, tokens: list[int], text: str) -> list[int]:
-        detokenizer = Detokenizer(self._tokenizer, skip_special_tokens=False)
-        offsets, offset = [], 0
-        for token in tokens:
-            offsets.append(min(offset, len(text)))
-            piece = detokenizer.push(token)
-            if not text.startswith(piece, offset):
-                # The tokenizer added it: a token that begins the text, or SentencePiece's first space.
-                piece = "" if token in self._tokenizer.special_tokens else piece.removeprefix(" ")
-            offset += len(piece)
-        return offsets

@@ -1,5 +1,6 @@
 """The route table, and the ASGI app built from it. No middleware: it can hide a client's hang-up."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from actors.text.rerank import Reranker
 from actors.text.tokenizer import Tokenizer
 from cluster.api import cache, chat, completions, scoring, tokens
 from cluster.api.admin import admin_router
+from cluster.api.admission import Capacity
 from cluster.api.anthropic import routes as anthropic
 from cluster.api.anthropic.bodies import CountTokensBody, MessagesBody
 from cluster.api.discovery import discovery_router
@@ -22,6 +24,7 @@ from cluster.api.errors import ApiError, anthropic_error, error_response, rerank
 from cluster.api.service import ClusterService
 from cluster.api.settings import ApiSettings, RerankSettings
 from cluster.api.tenants import Keyring, PublicPrefixes
+from cluster.api.transport import Exchange
 
 ENDPOINTS: tuple[Endpoint[Any], ...] = (
     Endpoint("/v1/completions", completions.CompletionBody, completions.complete),
@@ -69,6 +72,7 @@ def create_app(
         tokenizer,
         reranker,
         settings.limits,
+        Capacity(settings.limits, len(settings.tenants)),
         Keyring(settings.tenants),
         PublicPrefixes(settings.public_prefixes, tokenizer),
     )
@@ -95,7 +99,7 @@ def _reranker(tokenizer: Tokenizer, settings: RerankSettings) -> Reranker | None
 
 def _add(app: FastAPI, endpoint: Endpoint[Any], served: Served) -> None:
     async def respond(request: Request) -> Response:
-        return await endpoint.respond(served, request)
+        return Exchange(partial(endpoint.respond, served, request))
 
     schema = {"$ref": _SCHEMA_REF.format(model=endpoint.body.__name__)}
     app.add_api_route(

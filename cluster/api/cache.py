@@ -1,6 +1,5 @@
 """POST /v1/cache/lookup, /v1/cache/prefetch and /v1/cache/purge"""
 
-import asyncio
 from typing import Literal
 
 from pydantic import ConfigDict
@@ -11,6 +10,8 @@ from actors.requests import CachePolicy, InvalidRequestError
 from actors.text.prompts import Prompt
 from actors.text.replies import CachedBlock
 from cluster.api.endpoint import Body, Call
+from cluster.api.limits import check_reply
+from cluster.api.serializing import Rows
 from cluster.api.tokens import PromptBody
 from cluster.api.transport import json_response
 from kvcache.keys import Owner, Scope
@@ -32,15 +33,22 @@ class PurgeBody(NamespaceOptions, Body):
 
 
 async def _cacheable(call: Call, body: LookupBody) -> tuple[list[int], CachePolicy]:
-    tokens = (await asyncio.to_thread(body.encode, call.encoder))[: call.encoder.info.max_seq_len]
-    return tokens, call.policy(body, Prompt(tokens))
+    def encode() -> tuple[list[int], CachePolicy]:
+        tokens = body.encode(call.encoder)[: call.encoder.info.max_seq_len]
+        return tokens, call.policy(body, Prompt(tokens))
+
+    return await call.prepare(encode)
 
 
 async def lookup(call: Call, body: LookupBody) -> Response:
     """Where the leading blocks of a prompt are cached. Changes nothing."""
-    held = await call.served.service.lookup(*await _cacheable(call, body))
-    replicas = [{"id": name, "blocks": list(map(CachedBlock.of, pages))} for name, pages in held.items()]
-    return json_response({"replicas": replicas})
+    tokens, policy = await _cacheable(call, body)
+    check_reply("prompt", len(tokens) // call.encoder.info.tokens_per_block, call.served.limits)
+    held = await call.served.service.lookup(tokens, policy)
+    blocks = sum(map(len, held.values()))
+    check_reply("prompt", blocks, call.served.limits)  # Only now is it known how many replicas hold them.
+    replicas = Rows({"id": name, "blocks": map(CachedBlock.of, pages)} for name, pages in held.items())
+    return await call.reply({"replicas": replicas}, blocks)
 
 
 async def prefetch(call: Call, body: PrefetchBody) -> Response:

@@ -1,6 +1,5 @@
 """POST /v1/chat/completions"""
 
-import asyncio
 from typing import Any, Self
 
 from pydantic import ConfigDict, Field, model_validator
@@ -81,11 +80,11 @@ class ChatWriter(Writer):
         return {**place, "id": call.id, "type": "function", "function": function}
 
     def logprobs(self, choice: Choice) -> dict[str, Any]:
-        content = [
+        content = (
             self._token(each.token, each.logprob) | {"top_logprobs": [self._token(*top) for top in each.top]}
             for each in choice.logprobs
             if each.logprob is not None
-        ]
+        )
         return {"content": content, "refusal": None}
 
     def _token(self, token: int, logprob: float) -> dict[str, Any]:
@@ -102,10 +101,10 @@ async def chat(call: Call, body: ChatBody) -> Response:
 
     def prepare() -> Conversation:
         prompts = [call.encoder.chat(body)]
-        return Conversation(call.served.service, call.encoder, prompts, options, policy=call.policy)
+        return Conversation(call.service, call.encoder, prompts, options, policy=call.policy)
 
     try:
-        conversation = await asyncio.to_thread(prepare)
+        conversation = await call.prepare(prepare)
     except InvalidRequestError as error:
         if error.field == "max_tokens" and body.max_completion_tokens:
             raise InvalidRequestError("max_completion_tokens", error.reason) from None

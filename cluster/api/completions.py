@@ -1,6 +1,5 @@
 """POST /v1/completions"""
 
-import asyncio
 from typing import Any
 
 from starlette.responses import Response
@@ -31,10 +30,10 @@ class CompletionWriter(Writer):
     def logprobs(self, choice: Choice) -> dict[str, Any]:
         entries = choice.logprobs
         return {
-            "tokens": [self._tokenizer.token_text(each.token) for each in entries],
-            "token_logprobs": [None if each.logprob is None else finite(each.logprob) for each in entries],
-            "top_logprobs": [self._alternatives(each) for each in entries],
-            "text_offset": [each.text_offset for each in entries],
+            "tokens": (self._tokenizer.token_text(each.token) for each in entries),
+            "token_logprobs": (None if each.logprob is None else finite(each.logprob) for each in entries),
+            "top_logprobs": map(self._alternatives, entries),
+            "text_offset": (each.text_offset for each in entries),
         }
 
     def _alternatives(self, entry: Logprob) -> dict[str, float] | None:
@@ -50,7 +49,7 @@ async def complete(call: Call, body: CompletionBody) -> Response:
 
     def prepare() -> Conversation:
         return Conversation(
-            call.served.service,
+            call.service,
             call.encoder,
             call.encoder.prompts(body.prompt, add_special_tokens=body.add_special_tokens),
             body,
@@ -58,4 +57,4 @@ async def complete(call: Call, body: CompletionBody) -> Response:
             default_max_tokens=_DEFAULT_MAX_TOKENS,
         )
 
-    return await CompletionWriter(call, body, await asyncio.to_thread(prepare)).respond()
+    return await CompletionWriter(call, body, await call.prepare(prepare)).respond()

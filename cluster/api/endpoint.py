@@ -1,30 +1,37 @@
 """What all routes with a JSON body share: one way from bytes to a handler, and from its errors to replies."""
 
-import asyncio
 import time
+import traceback
 from collections.abc import Awaitable, Callable
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, ClassVar, Generic, TypeVar
 
 from pydantic import ConfigDict, model_validator
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
+from starlette.types import Send
 
 from actors.options import NamespaceOptions, Options
-from actors.requests import CachePolicy, InvalidRequestError
+from actors.requests import CachePolicy, InvalidRequestError, TokenService
 from actors.text.caching import cache_policy
 from actors.text.prompts import Encoder, Prompt
 from actors.text.replies import Usage
 from actors.text.rerank import Reranker
 from actors.text.tokenizer import Tokenizer
+from actors.threads import OutOfTimeError, checkpoint
+from cluster.api.admission import Admission, Capacity, PacedService
 from cluster.api.errors import ApiError, ErrorShape, error_response, openai_error
 from cluster.api.limits import check_sizes, parse_json, read_body
+from cluster.api.serializing import dump_pieces
 from cluster.api.service import ClusterService
 from cluster.api.settings import Limits, Tenant
-from cluster.api.tenants import Keyring, PublicPrefixes, within_terms
-from cluster.api.transport import while_connected
+from cluster.api.tenants import Keyring, PublicPrefixes, Terms
+from cluster.api.transport import WholeReply, while_connected
 
-_INLINE_PARSE_BYTES = 16 * 2**10  # Below this, parsing takes less time than a trip to a thread.
+T = TypeVar("T")
+
 _CLIENT_CLOSED = 499  # Nobody reads this reply but the access log.
 
 
@@ -54,6 +61,7 @@ class Served:
     tokenizer: Tokenizer
     reranker: Reranker | None  # None if the default labels or question do not suit the model.
     limits: Limits
+    capacity: Capacity
     keyring: Keyring
     public_prefixes: PublicPrefixes
 
@@ -70,14 +78,33 @@ class Call:
     served: Served
     encoder: Encoder
     tenant: Tenant
+    terms: Terms
+    admission: Admission
+    service: TokenService  # For running the model.
+    body_bytes: int
     began_at: float = field(default_factory=time.time)
 
     def policy(self, options: NamespaceOptions, prompt: Prompt) -> CachePolicy:
         """Every route gets its cache policy here, once for each prompt. It may be called from any thread."""
+        checkpoint()
         public = self.served.public_prefixes.length(prompt.tokens, self.encoder.info.tokens_per_block)
-        return within_terms(
-            replace(cache_policy(options, prompt), public_tokens=public, began_at=self.began_at), self.tenant
+        return self.terms.apply(
+            replace(cache_policy(options, prompt), public_tokens=public, began_at=self.began_at)
         )
+
+    async def prepare(self, work: Callable[[], T]) -> T:
+        """Do work on the body. Always in a thread: a template can make much of a small body."""
+        most_s = self.served.limits.max_cpu_s
+        try:
+            return await self.admission.in_thread(self.body_bytes, work, most_s)
+        except OutOfTimeError:
+            reason = f"takes too long to turn into tokens; the limit is {most_s:g} s (limits.max_cpu_s)"
+            raise InvalidRequestError("body", reason) from None
+
+    async def reply(self, content: object, tokens: int) -> Response:
+        """`tokens` is about how many tokens, logprobs or scores the content holds."""
+        pieces = await self.admission.compute(tokens, partial(dump_pieces, content, self.admission))
+        return WholeReply(pieces, self.served.limits.max_stall_s)
 
 
 B = TypeVar("B", bound=Body)
@@ -90,28 +117,45 @@ class Endpoint(Generic[B]):
     handler: Callable[[Call, B], Awaitable[Response]]
     error_shape: ErrorShape = openai_error
 
-    async def respond(self, served: Served, request: Request) -> Response:
-        try:
-            tenant = served.keyring.identify(request)  # Before a byte of the body is read.
-            data = await read_body(request, served.limits)
-            return await while_connected(request.receive, self._handle(served, tenant, data))
-        except ClientDisconnect:
-            return Response(status_code=_CLIENT_CLOSED)
-        except Exception as error:
-            return error_response(ApiError.of(error), self.error_shape)
+    async def respond(self, served: Served, request: Request, send: Send) -> None:
+        with ExitStack() as held:
+            try:
+                tenant = served.keyring.identify(request)  # Before a byte of the body is read.
+                admission = held.enter_context(closing(Admission(served.capacity, tenant.name)))
+                data = await read_body(request, served.limits, admission.body)
+                admission.choices.resize(1)
+                response = await while_connected(
+                    request.receive, self._handle(served, tenant, admission, data)
+                )
+            except Exception as error:
+                hung_up = isinstance(error, ClientDisconnect)
+                refusal = ApiError(_CLIENT_CLOSED, "the client hung up") if hung_up else ApiError.of(error)
+                response = error_response(refusal, self.error_shape)
+                # These frames hold the body, and are in a cycle with the error.
+                traceback.clear_frames(error.__traceback__)
+                data = bytearray()
+                held.close()
+            await response(request.scope, request.receive, send)
 
-    async def _handle(self, served: Served, tenant: Tenant, data: bytes) -> Response:
-        if len(data) <= _INLINE_PARSE_BYTES:
-            body = self._parse(data, served.limits)
-        else:
-            body = await asyncio.to_thread(self._parse, data, served.limits)
+    async def _handle(
+        self, served: Served, tenant: Tenant, admission: Admission, data: bytearray
+    ) -> Response:
+        size = len(data)
+        body = await admission.compute(size, partial(self._parse, data, served.limits, admission))
+        data.clear()
+        admission.body.close()
         served.check_name(body.model)
         await served.service.ready()
-        return await self.handler(Call(served, Encoder(served.tokenizer, served.service.info), tenant), body)
+        encoder = Encoder(served.tokenizer, served.service.info, admission)
+        service = PacedService(served.service, served.capacity.starts[tenant.name])
+        return await self.handler(
+            Call(served, encoder, tenant, Terms(tenant), admission, service, size), body
+        )
 
-    def _parse(self, data: bytes, limits: Limits) -> B:
-        fields = parse_json(data, limits)
+    def _parse(self, data: bytearray, limits: Limits, admission: Admission) -> B:
+        fields = parse_json(data, limits, admission)
         check_sizes({name: fields[name] for name in self.body.model_fields if name in fields}, limits)
+        checkpoint()
         return self.body.parse(fields)
 
 

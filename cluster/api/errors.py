@@ -11,8 +11,9 @@ from actors.requests import InvalidRequestError, QueueFullError, RequestFailedEr
 
 logger = logging.getLogger(__name__)
 
+_MESSAGE_CHARS = 2000  # A message or a field may quote the caller.
 _RETRY = {"Retry-After": "1"}
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: _RETRY, 503: _RETRY}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 429: _RETRY, 503: _RETRY}
 _OPENAI_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
 _ANTHROPIC_TYPES = _OPENAI_TYPES | {
     403: "permission_error",
@@ -25,8 +26,8 @@ class ApiError(Exception):
     def __init__(self, status: int, message: str, field: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
         self.status = status
-        self.message = message
-        self.field = field
+        self.message = message[:_MESSAGE_CHARS]
+        self.field = field and field[:_MESSAGE_CHARS]
         self.code = code
 
     @classmethod

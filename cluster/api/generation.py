@@ -1,10 +1,12 @@
 """What OpenAI's two generation routes share: their common fields, and the frame of replies and streams."""
 
+import asyncio
 import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from functools import partial
 from typing import Any, ClassVar, Self
 
 from pydantic import ConfigDict, model_validator
@@ -12,13 +14,15 @@ from starlette.responses import Response
 
 from actors.options import GenerateOptions, Options
 from actors.requests import InvalidRequestError
-from actors.text.conversation import Conversation
+from actors.text.conversation import CHOICES_AT_ONCE, Conversation
 from actors.text.replies import Choice
 from cluster.api.endpoint import Body, Call, usage_fields
 from cluster.api.limits import check_reply
-from cluster.api.transport import EventStream, event, json_response
+from cluster.api.serializing import Rows, dump_pieces
+from cluster.api.transport import EventStream, event
 
 _LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks.
+_LONG_EVENT_TOKENS = 512
 
 
 class StreamOptions(Options):
@@ -67,7 +71,15 @@ class Writer(ABC):
     chunk_object: ClassVar[str]
 
     def __init__(self, call: Call, body: GenerationBody, conversation: Conversation) -> None:
-        check_reply(conversation.most_tokens, call.served.limits)
+        prompts, limits = conversation.prompts, call.served.limits
+        check_reply("max_tokens", conversation.most_tokens, limits)
+        if body.return_token_ids:
+            prompt_ids = sum(len(prompt.tokens) for prompt in prompts) * body.n
+            check_reply("return_token_ids", conversation.most_tokens + prompt_ids, limits)
+        call.admission.choices.resize(
+            min(len(prompts) * body.n, CHOICES_AT_ONCE), "n" if body.n > 1 else "prompt"
+        )
+        self._request = call
         self._tokenizer = call.served.tokenizer
         self._stall_s = call.served.limits.max_stall_s
         self._body = body
@@ -84,29 +96,51 @@ class Writer(ABC):
         """The fields that hold a choice's text. `first`: nothing of this choice was written before."""
 
     @abstractmethod
-    def logprobs(self, choice: Choice) -> dict[str, Any]: ...
+    def logprobs(self, choice: Choice) -> dict[str, Any]:
+        """With iterators for its lists, which are then made while the reply is serialized."""
 
     async def respond(self) -> Response:
         if self._body.stream:
             return await EventStream.start(self._events(), self._stall_s)
         reply = await self._conversation.reply()
-        choices = [self._choice(choice, first=True) for choice in reply.choices]
-        return json_response(self._head | {"choices": choices} | usage_fields(reply.usage))
+        choices = Rows(self._choice(choice, first=True) for choice in reply.choices)
+        tokens = sum(self._tokens(choice, first=True) for choice in reply.choices)
+        return await self._request.reply(
+            self._head | {"choices": choices} | usage_fields(reply.usage), tokens
+        )
 
     async def _events(self) -> AsyncGenerator[bytes, None]:
         include_usage = self._body.stream_options.include_usage
         head = self._head | ({"usage": None} if include_usage else {})
+        admission = self._request.admission
         begun: set[int] = set()
         async with aclosing(self._conversation.stream()) as chunks:
             async for chunk in chunks:
-                piece = chunk.choice
-                data = event(head | {"choices": [self._choice(piece, first=piece.index not in begun)]})
+                piece, first = chunk.choice, chunk.choice.index not in begun
                 begun.add(piece.index)
+                content = head | {"choices": Rows([self._choice(piece, first=first)])}
+                if (tokens := self._tokens(piece, first=first)) < _LONG_EVENT_TOKENS:
+                    data = event(content)
+                else:
+                    parts = await admission.in_thread(tokens, partial(dump_pieces, content, admission))
+                    yield b"data: " + parts[0]
+                    for part in parts[1:]:
+                        yield part
+                        await asyncio.sleep(0)  # Sending to a fast client never waits.
+                    admission.release(sum(map(len, parts)))
+                    data, parts = b"\n\n", []
                 if chunk.usage is not None:
                     if include_usage:
                         data += event(head | {"choices": []} | usage_fields(chunk.usage))
                     data += b"data: [DONE]\n\n"
                 yield data
+
+    def _tokens(self, choice: Choice, *, first: bool) -> int:
+        """About how many the choice's JSON holds."""
+        tokens = (len(choice.text) + len(choice.reasoning)) // 4 + len(choice.token_ids)
+        if first and self._body.return_token_ids:
+            tokens += len(self._conversation.prompts[choice.index // self._body.n].tokens)
+        return 1 + tokens + len(choice.logprobs) * (1 + (self._body.logprobs or 0))
 
     def _choice(self, choice: Choice, *, first: bool) -> dict[str, Any]:
         fields = {

@@ -1,13 +1,18 @@
 """Reading a request's JSON within the limits, each checked before the work that it bounds."""
 
-import json
+import asyncio
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from starlette.requests import Request
 
 from actors.requests import InvalidRequestError
+from actors.text.allowance import TOKEN_BYTES, Allowance
+from actors.text.json_text import load_json
+from actors.threads import checkpoint
+from cluster.api.admission import Claim
 from cluster.api.errors import ApiError
 from cluster.api.settings import Limits
 
@@ -15,28 +20,40 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _NESTING = np.zeros(256, np.int8)
 _NESTING[list(b"[{")] = 1
 _NESTING[list(b"]}")] = -1
-_SCAN_BYTES = 2**20
+_SCAN_BYTES = 2**18
+_NODE_BYTES = 256  # Parsed and validated.
 
 
-async def read_body(request: Request, limits: Limits) -> bytes:
+async def read_body(request: Request, limits: Limits, claim: Claim) -> bytearray:
+    """The claim grows as the bytes arrive, so that announcing a large body takes no room from others."""
+    too_large = f"body: is above limits.max_body_bytes, {limits.max_body_bytes}"
     declared = request.headers.get("content-length", "")
-    size = int(declared) if declared.isdecimal() else 0
-    body = bytearray()
-    if size <= limits.max_body_bytes:
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > limits.max_body_bytes:
-                break
-        else:
-            return bytes(body)
-    raise ApiError(413, f"body: is above limits.max_body_bytes, {limits.max_body_bytes}", "body")
+    if declared.isdecimal() and int(declared) > limits.max_body_bytes:
+        raise ApiError(413, too_large, "body")
+    body, now = bytearray(), asyncio.get_running_loop().time
+    deadline = now() + limits.max_read_s
+    with suppress(TimeoutError):
+        async with asyncio.timeout_at(deadline) as timeout:
+            async for chunk in request.stream():
+                if len(body) + len(chunk) > limits.max_body_bytes:
+                    raise ApiError(413, too_large, "body")
+                claim.resize(len(body) + len(chunk))
+                body += chunk
+                # Bytes earn time, but a fast start cannot be saved up for a stall.
+                deadline = min(deadline + len(chunk) / limits.min_body_bytes_per_s, now() + limits.max_read_s)
+                timeout.reschedule(deadline)
+        return body
+    raise ApiError(408, "body: came too slowly (limits.max_read_s, limits.min_body_bytes_per_s)", "body")
 
 
-def parse_json(body: bytes, limits: Limits) -> dict[str, Any]:
-    _check_structure(body, limits)
+def parse_json(body: bytearray, limits: Limits, allowance: Allowance) -> dict[str, Any]:
+    values, nodes = _measure(body, limits)
+    # One wide character makes all of its string wide.
+    char_bytes = 1 if body.isascii() and b"\\u" not in body else 4
+    allowance.hold(len(body) * char_bytes + values * TOKEN_BYTES + nodes * _NODE_BYTES)
     try:
         # This parser lets NaN and lone surrogates through, so that their field is named when it is refused.
-        data = json.loads(body.decode("utf-8-sig"))
+        data = load_json(body.decode("utf-8-sig"))
     except ValueError as error:
         raise InvalidRequestError("body", f"is not valid JSON: {error}") from None
     if not isinstance(data, dict):
@@ -44,24 +61,33 @@ def parse_json(body: bytes, limits: Limits) -> dict[str, Any]:
     return data
 
 
-def _check_structure(body: bytes, limits: Limits) -> None:
-    """Measure depth and size without parsing, since parsed values take twenty times their text's memory."""
-    marks = body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
-    if len(marks) <= min(limits.max_json_depth, limits.max_json_values, limits.max_json_nodes):
-        return
+def _measure(body: bytearray, limits: Limits) -> tuple[int, int]:
+    """The values and the nodes, without parsing: parsed values take twenty times their text's memory."""
     depth, values, nodes, in_string = 0, 0, 0, False
-    for start in range(0, len(marks), _SCAN_BYTES):
-        chunk = np.frombuffer(marks[start : start + _SCAN_BYTES], np.uint8)
-        quoted = np.logical_xor.accumulate(chunk == ord('"')) ^ in_string
-        steps = np.where(quoted, 0, _NESTING[chunk])
-        depths = depth + steps.cumsum(dtype=np.int32)
-        values += int(np.count_nonzero((steps == 1) | ((chunk == ord(",")) & ~quoted)))
-        # These take a parser far longer than numbers do.
-        nodes += int(np.count_nonzero((steps == 1) | ((chunk == ord('"')) & quoted)))
-        _check("body", int(depths.max()), "levels of nesting", "max_json_depth", limits)
+    for marks in _structure(body):
+        runs = marks.split(b'"')
+        outside = b"".join(runs[in_string::2])
+        containers = outside.count(b"[") + outside.count(b"{")
+        if depth + containers > limits.max_json_depth:
+            depths = _NESTING[np.frombuffer(outside, np.uint8)].cumsum(dtype=np.int32)
+            _check("body", depth + int(depths.max()), "levels of nesting", "max_json_depth", limits)
+        depth += containers - outside.count(b"]") - outside.count(b"}")
+        values += containers + outside.count(b",")
+        nodes += containers + (len(runs) - in_string) // 2  # These take a parser far longer than numbers do.
         _check("body", values, "values", "max_json_values", limits)
         _check("body", nodes, "lists, objects and strings", "max_json_nodes", limits)
-        depth, in_string = int(depths[-1]), bool(quoted[-1])
+        in_string ^= len(runs) % 2 == 0
+    return values, nodes
+
+
+def _structure(body: bytearray) -> Iterator[bytes]:
+    """The brackets, commas and unescaped quotes, piece by piece."""
+    escape = b""
+    for start in range(0, len(body), _SCAN_BYTES):
+        checkpoint()
+        piece = (escape + body[start : start + _SCAN_BYTES]).replace(b"\\\\", b"")
+        escape = b"\\" if piece.endswith(b"\\") else b""
+        yield piece.replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
 
 
 def check_sizes(data: dict[str, Any], limits: Limits) -> None:
@@ -70,9 +96,14 @@ def check_sizes(data: dict[str, Any], limits: Limits) -> None:
         _check(field, size, unit, limit, limits)
 
 
-def check_reply(tokens: int, limits: Limits) -> None:
+def check_reply(field: str, tokens: int, limits: Limits) -> None:
     """A reply is held whole if it is not streamed, or if it waits for a slow client in Ray Serve's proxy."""
-    _check("max_tokens", tokens, "tokens over all choices and their logprobs", "max_reply_tokens", limits)
+    _check(field, tokens, "tokens, logprobs or scores in the reply", "max_reply_tokens", limits)
+
+
+def check_text(field: str, tokens: int, context_tokens: int, limits: Limits) -> None:
+    if tokens > context_tokens:
+        _check(field, tokens, "tokens", "max_text_tokens", limits)
 
 
 def _sizes(data: dict[str, Any]) -> Iterator[tuple[str, int, str, str]]:

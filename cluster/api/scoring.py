@@ -1,6 +1,5 @@
 """POST /v1/score, /v1/rerank and /v2/rerank"""
 
-import asyncio
 import secrets
 import time
 from functools import partial
@@ -11,9 +10,11 @@ from starlette.responses import Response
 
 from actors.options import CacheOptions
 from actors.requests import InvalidRequestError
+from actors.text.allowance import TOKEN_BYTES
 from actors.text.scoring import Scoring, score
 from cluster.api.endpoint import Body, Call, usage_fields
-from cluster.api.transport import json_response
+from cluster.api.limits import check_reply
+from cluster.api.serializing import Rows
 
 
 class ScoreBody(Scoring, Body):
@@ -52,17 +53,20 @@ class RerankV2Body(RerankBody):
 
 async def score_items(call: Call, body: ScoreBody) -> Response:
     """The probabilities of some label tokens after the query and each item."""
-    request = await asyncio.to_thread(body.encode, call.encoder, call.policy)
-    result = await score(call.served.service, request)
+    scores = len(body.items) * (1 + len(body.label_token_ids))  # An item counts as a token does.
+    check_reply("items", scores, call.served.limits)
+    call.admission.hold(scores * TOKEN_BYTES)
+    result = await score(call.service, await call.prepare(partial(body.encode, call.encoder, call.policy)))
     head = {"object": "scoring", "model": call.served.name, "created": int(time.time())}
-    return json_response(head | {"scores": result.scores} | usage_fields(result.usage))
+    return await call.reply(head | {"scores": Rows(result.scores)} | usage_fields(result.usage), scores)
 
 
 async def rerank(call: Call, body: RerankBody) -> Response:
     """Order documents by their relevance to a query."""
     if call.served.reranker is None:
         raise InvalidRequestError("model", "to rerank with it, the server needs a rerank template and labels")
-    request = await asyncio.to_thread(
+    check_reply("documents", min(len(body.documents), body.top_n or len(body.documents)), call.served.limits)
+    encode = partial(
         call.served.reranker.encode,
         call.encoder,
         body.query,
@@ -70,13 +74,13 @@ async def rerank(call: Call, body: RerankBody) -> Response:
         partial(call.policy, body),
         body.max_tokens_per_doc,
     )
-    result = await score(call.served.service, request)
+    result = await score(call.service, await call.prepare(encode))
     relevance = [yes for yes, _ in result.scores]
     best = sorted(range(len(relevance)), key=lambda index: -relevance[index])[: body.top_n]
-    results = [
+    results = Rows(
         {"index": index, "relevance_score": relevance[index]}
         | ({"document": {"text": body.documents[index]}} if body.return_documents else {})
         for index in best
-    ]
+    )
     head = {"id": f"rerank-{secrets.token_hex(16)}", "object": "list", "model": call.served.name}
-    return json_response(head | {"results": results} | usage_fields(result.usage))
+    return await call.reply(head | {"results": results} | usage_fields(result.usage), call.body_bytes // 4)

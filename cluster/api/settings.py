@@ -7,7 +7,7 @@ from kvcache.retention import MAX_PRIORITY, Priority
 
 
 class Limits(Settings):
-    """What one request may ask for."""
+    """What one request may ask for, and what all may hold at once in one ingress."""
 
     max_body_bytes: Size = 32 * 2**20
     max_json_depth: int = Field(default=64, ge=8, le=256)
@@ -25,8 +25,19 @@ class Limits(Settings):
     max_stop_chars: PositiveInt = 1024
     max_logprobs: int = Field(default=20, ge=0)
     max_logit_bias: PositiveInt = 1024
+    max_text_tokens: PositiveInt = 2**20
+    max_prompt_tokens: PositiveInt = 2**21
     max_reply_tokens: PositiveInt = 2**22
+    max_cpu_s: PositiveFloat = 30.0
+    max_read_s: PositiveFloat = 30.0
+    min_body_bytes_per_s: PositiveInt = 8 * 2**10
     max_stall_s: PositiveFloat = 60.0
+
+    max_connections: PositiveInt = 8192
+    max_open_choices: PositiveInt = 2048
+    max_total_body_bytes: Size | None = None  # Eight times `max_body_bytes`.
+    max_held_bytes: Size = 2 * 2**30
+    max_threads: PositiveInt = 3
 
 
 class RerankSettings(Settings):

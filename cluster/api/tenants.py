@@ -15,6 +15,7 @@ from actors.requests import CachePolicy, InvalidRequestError
 from actors.text.tokenizer import Tokenizer
 from cluster.api.errors import ApiError
 from cluster.api.settings import Tenant
+from kvcache.retention import KvCacheRetentionConfig
 
 ANYONE = Tenant.model_construct(name="", api_key_env="")  # The one tenant of a server that has none.
 
@@ -86,18 +87,34 @@ def _common(sequences: list[list[int]]) -> list[int]:
     ]
 
 
-def within_terms(policy: CachePolicy, tenant: Tenant) -> CachePolicy:
-    """The policy under the tenant's name, with no claim above its `max_priority`."""
-    policy, cap, asked = replace(policy, tenant=tenant.name), tenant.max_priority, policy.retention
+class Terms:
+    """A tenant's terms, for the prompts of one request."""
+
+    def __init__(self, tenant: Tenant) -> None:
+        self._tenant = tenant
+        # The prompts share their retention config, which may be long: it is capped once.
+        self._asked: KvCacheRetentionConfig | None = None
+        self._capped: KvCacheRetentionConfig | None = None
+
+    def apply(self, policy: CachePolicy) -> CachePolicy:
+        """The policy under the tenant's name, with no claim above its `max_priority`."""
+        policy, cap = replace(policy, tenant=self._tenant.name), self._tenant.max_priority
+        if policy.retention is not self._asked:
+            self._asked, self._capped = policy.retention, _capped(policy.retention, cap)
+        return policy if self._capped is None else replace(policy, retention=self._capped, priority_cap=cap)
+
+
+def _capped(asked: KvCacheRetentionConfig | None, cap: int) -> KvCacheRetentionConfig | None:
+    """None if nothing is above the cap."""
     if asked is None:
-        return policy
+        return None
     ranges, decode = asked.token_range_retention_configs, asked.decode_retention_priority
     if max([decode or 0, *(each.priority for each in ranges)]) <= cap:
-        return policy
+        return None
     capped = {
         "token_range_retention_configs": tuple(
             each.model_copy(update={"priority": min(each.priority, cap)}) for each in ranges
         ),
         "decode_retention_priority": decode and min(decode, cap),
     }
-    return replace(policy, retention=asked.model_copy(update=capped), priority_cap=cap)
+    return asked.model_copy(update=capped)

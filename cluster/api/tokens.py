@@ -1,7 +1,7 @@
 """POST /tokenize and /detokenize"""
 
-import asyncio
-from typing import Any
+import sys
+from functools import partial
 
 from pydantic import ConfigDict
 from starlette.responses import Response
@@ -10,7 +10,7 @@ from actors.options import TokenIds, check_tokens
 from actors.text.prompts import PromptOrChat
 from cluster.api.chat import UNSUPPORTED_IN_PROMPT
 from cluster.api.endpoint import Body, Call
-from cluster.api.transport import json_response
+from cluster.api.limits import check_reply, check_text
 
 
 class PromptBody(PromptOrChat, Body):
@@ -30,17 +30,24 @@ class DetokenizeBody(Body):
 async def tokenize(call: Call, body: TokenizeBody) -> Response:
     """The token ids of a prompt or of messages."""
     encoder = call.encoder
-
-    def work() -> dict[str, Any]:
-        tokens = body.encode(encoder)
-        names = list(map(encoder.tokenizer.token_name, tokens)) if body.return_token_strs else None
-        limit = encoder.info.max_seq_len
-        return {"count": len(tokens), "max_model_len": limit, "tokens": tokens, "token_strs": names}
-
-    return json_response(await asyncio.to_thread(work))
+    tokens = await call.prepare(partial(body.encode, encoder))
+    returned = len(tokens) * (2 if body.return_token_strs else 1)
+    check_reply("messages" if body.prompt is None else "prompt", returned, call.served.limits)
+    names = map(encoder.tokenizer.token_name, tokens) if body.return_token_strs else None
+    limit = encoder.info.max_seq_len
+    content = {"count": len(tokens), "max_model_len": limit, "tokens": tokens, "token_strs": names}
+    return await call.reply(content, returned)
 
 
 async def detokenize(call: Call, body: DetokenizeBody) -> Response:
     """The text of token ids, special tokens included."""
-    check_tokens(body.tokens, call.encoder.info, "tokens")
-    return json_response({"prompt": await asyncio.to_thread(call.encoder.tokenizer.decode, body.tokens)})
+    check_text("tokens", len(body.tokens), call.encoder.info.max_seq_len, call.served.limits)
+    check_reply("tokens", len(body.tokens), call.served.limits)
+
+    def decode() -> str:
+        check_tokens(body.tokens, call.encoder.info, "tokens")
+        return call.encoder.tokenizer.decode(body.tokens)
+
+    text = await call.prepare(decode)
+    call.admission.hold(sys.getsizeof(text))
+    return await call.reply({"prompt": text}, len(body.tokens))

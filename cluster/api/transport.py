@@ -2,28 +2,30 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Callable, Coroutine
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
 from contextlib import aclosing, suppress
 from typing import Any, TypeVar
 
-from pydantic_core import to_json
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from cluster.api.errors import ApiError, error_json, openai_error
+from cluster.api.serializing import PIECE_BYTES, dump
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+STOPPED_READING = "Dropped a client that stopped reading its reply (limits.max_stall_s)."
+
 
 def json_response(content: object, status: int = 200) -> Response:
-    return Response(to_json(content, inf_nan_mode="null"), status, media_type="application/json")
+    return Response(dump(content), status, media_type="application/json")
 
 
 def event(content: object) -> bytes:
-    return b"data: " + to_json(content, inf_nan_mode="null") + b"\n\n"
+    return b"data: " + dump(content) + b"\n\n"
 
 
 def _error_event(error: ApiError) -> bytes:
@@ -48,6 +50,58 @@ async def while_connected(receive: Receive, work: Coroutine[Any, Any, T]) -> T:
     if working.cancelled():
         raise ClientDisconnect
     return working.result()
+
+
+async def _send_body(send: Send, data: bytes, stall_s: float | None, *, more: bool = True) -> None:
+    """In pieces, so that what a client has not taken stays with the request, which answers for it."""
+    for start in range(0, len(data) or 1, PIECE_BYTES):
+        end = start + PIECE_BYTES
+        if start:
+            await asyncio.sleep(0)  # Sending to a fast client never waits.
+        async with asyncio.timeout(stall_s):
+            await send(
+                {"type": "http.response.body", "body": data[start:end], "more_body": more or end < len(data)}
+            )
+
+
+class Exchange(Response):
+    """Leaves all of a request to `app`, which can then hold resources until its reply has been sent."""
+
+    def __init__(self, app: Callable[[Send], Awaitable[None]]) -> None:
+        self.background = None
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._app(send)
+
+
+class WholeReply(Response):
+    """JSON in pieces. A client that takes none for `stall_s` is dropped."""
+
+    media_type = "application/json"
+
+    def __init__(self, pieces: list[bytes], stall_s: float) -> None:
+        self.status_code = 200
+        self.init_headers({"Content-Length": str(sum(map(len, pieces)))})
+        self._pieces = pieces
+        self._stall_s = stall_s
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if len(self._pieces) == 1:
+            await self._write(send)
+            return
+        with suppress(ClientDisconnect):
+            await while_connected(receive, self._write(send))
+
+    async def _write(self, send: Send) -> None:
+        await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
+        try:
+            for piece in self._pieces[:-1]:
+                await _send_body(send, piece, self._stall_s)
+                await asyncio.sleep(0)
+            await _send_body(send, self._pieces[-1], self._stall_s, more=False)
+        except TimeoutError:
+            logger.warning(STOPPED_READING)
 
 
 class EventStream(Response):
@@ -95,10 +149,9 @@ class EventStream(Response):
         data: bytes | None = self._first
         while data is not None:
             try:
-                async with asyncio.timeout(self._stall_s):
-                    await send({"type": "http.response.body", "body": data, "more_body": True})
+                await _send_body(send, data, self._stall_s)
             except TimeoutError:
-                logger.warning("Dropped a client that stopped reading its stream (limits.max_stall_s).")
+                logger.warning(STOPPED_READING)
                 return
             data = await self._next()
         await send({"type": "http.response.body", "body": b""})

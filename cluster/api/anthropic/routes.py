@@ -1,7 +1,5 @@
 """POST /v1/messages and /v1/messages/count_tokens"""
 
-import asyncio
-
 from starlette.responses import Response
 
 from actors.requests import InvalidRequestError
@@ -10,6 +8,7 @@ from cluster.api.anthropic.bodies import CountTokensBody, MessagesBody
 from cluster.api.anthropic.replies import MessageWriter
 from cluster.api.endpoint import Call
 from cluster.api.errors import ApiError, anthropic_error, error_json
+from cluster.api.limits import check_reply
 from cluster.api.transport import EventStream, json_response
 
 
@@ -19,13 +18,15 @@ async def create_message(call: Call, body: MessagesBody) -> Response:
     def prepare() -> Conversation:
         prompt = call.encoder.chat(body.as_chat())
         options = body.as_options(call.encoder.info.max_seq_len - len(prompt.tokens))
-        return Conversation(call.served.service, call.encoder, [prompt], options, policy=call.policy)
+        return Conversation(call.service, call.encoder, [prompt], options, policy=call.policy)
 
     try:
-        writer = MessageWriter(call.served.name, body, await asyncio.to_thread(prepare))
+        conversation = await call.prepare(prepare)
+        check_reply("max_tokens", conversation.most_tokens, call.served.limits)
+        writer = MessageWriter(call.served.name, body, conversation)
         if body.stream:
             return await EventStream.start(writer.events(), call.served.limits.max_stall_s, _error_event)
-        return json_response(await writer.message())
+        return await call.reply(await writer.message(), conversation.usage().completion_tokens)
     except InvalidRequestError as error:
         if error.field == "response_format":
             raise InvalidRequestError("output_config.format", error.reason) from None
@@ -38,7 +39,7 @@ async def count_tokens(call: Call, body: CountTokensBody) -> Response:
     def count() -> int:
         return len(call.encoder.tokens(body.as_chat().render(call.encoder.tokenizer), "messages"))
 
-    return json_response({"input_tokens": await asyncio.to_thread(count)})
+    return json_response({"input_tokens": await call.prepare(count)})
 
 
 def _error_event(error: ApiError) -> bytes:

@@ -1,0 +1,127 @@
+"""What requests hold of an ingress: its memory, its threads and its event loop."""
+
+import asyncio
+import math
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from threading import Lock
+from typing import TypeVar
+
+from actors.requests import InvalidRequestError, ModelInfo, Request, TokenService, Update
+from actors.text.allowance import Allowance
+from actors.threads import FairThreads
+from cluster.api.errors import ApiError
+from cluster.api.quota import Quota
+from cluster.api.settings import Limits
+
+T = TypeVar("T")
+
+_BODIES_AT_ONCE = 8
+_INLINE_BYTES = 2**10  # Below this, the work takes less time than a trip to a thread.
+_SPARE_BYTES = 2**16  # Counted from the start, so that a stream's next piece does not have to ask for room.
+_STARTS_AT_ONCE = 8
+
+
+class Capacity:
+    """What all the requests of one ingress share."""
+
+    def __init__(self, limits: Limits, tenants: int) -> None:
+        self.limits = limits
+        self.threads = FairThreads(limits.max_threads)
+        self.choices = Quota(limits.max_open_choices, tenants)
+        self.bodies = Quota(limits.max_total_body_bytes or _BODIES_AT_ONCE * limits.max_body_bytes, tenants)
+        self.memory = Quota(limits.max_held_bytes, tenants)
+        self.starts: defaultdict[str, asyncio.Semaphore] = defaultdict(
+            lambda: asyncio.Semaphore(_STARTS_AT_ONCE)
+        )
+
+
+class Claim:
+    """One request's part of a quota. A thread may still be growing it when the request has ended."""
+
+    def __init__(self, quota: Quota, tenant: str, what: str, limit: str) -> None:
+        self._quota = quota
+        self._tenant = tenant
+        self._what = what
+        self._limit = limit
+        self._lock = Lock()
+        self._amount = 0
+        self._closed = False
+
+    def resize(self, amount: int, field: str = "body") -> None:
+        with self._lock:
+            if self._closed or amount == self._amount:
+                return
+            if amount > self._quota.most:  # A retry could not help.
+                reason = f"too many {self._what}; the limit is {self._quota.most} (limits.{self._limit})"
+                raise InvalidRequestError(field, reason)
+            if amount < self._amount:
+                self._quota.give_back(self._tenant, self._amount - amount)
+            elif not self._quota.take(self._tenant, amount - self._amount):
+                message = f"your open requests have too many {self._what} (limits.{self._limit})"
+                raise ApiError(429, message, code="queue_full")
+            self._amount = amount
+
+    def close(self) -> None:
+        with self._lock:
+            self._quota.give_back(self._tenant, self._amount)
+            self._amount, self._closed = 0, True
+
+
+class Admission(Allowance):
+    """All that one request holds, from its first byte until `close`."""
+
+    def __init__(self, capacity: Capacity, tenant: str) -> None:
+        self.max_text_tokens = capacity.limits.max_text_tokens
+        self.choices = Claim(capacity.choices, tenant, "choices at once", "max_open_choices")
+        self.body = Claim(capacity.bodies, tenant, "bytes of bodies", "max_total_body_bytes")
+        self._memory = Claim(capacity.memory, tenant, "bytes of prompts and replies", "max_held_bytes")
+        self._capacity = capacity
+        self._tenant = tenant
+        self._prompt_tokens = 0
+        self._held_bytes = 0
+        self._lock = Lock()
+
+    def close(self) -> None:
+        for claim in (self.choices, self.body, self._memory):
+            claim.close()
+
+    def count_prompt(self, tokens: int, field: str) -> None:
+        self._prompt_tokens += tokens
+        if self._prompt_tokens > (most := self._capacity.limits.max_prompt_tokens):
+            reason = f"too many tokens over all prompts; the limit is {most} (limits.max_prompt_tokens)"
+            raise InvalidRequestError(field, reason)
+
+    def hold(self, size_bytes: int) -> None:
+        with self._lock:
+            self._memory.resize(max(_SPARE_BYTES, self._held_bytes + size_bytes))
+            self._held_bytes += size_bytes
+
+    def release(self, size_bytes: int) -> None:
+        self.hold(-size_bytes)
+
+    async def compute(self, size_bytes: int, work: Callable[[], T]) -> T:
+        return work() if size_bytes <= _INLINE_BYTES else await self.in_thread(size_bytes, work)
+
+    async def in_thread(self, size_bytes: int, work: Callable[[], T], max_cpu_s: float = math.inf) -> T:
+        return await self._capacity.threads.run(self._tenant, size_bytes, work, max_cpu_s)
+
+
+class PacedService:
+    """Starts only a few of a tenant's streams in one pass of the event loop, which others then get too."""
+
+    def __init__(self, service: TokenService, starts: asyncio.Semaphore) -> None:
+        self._service = service
+        self._starts = starts
+
+    @property
+    def info(self) -> ModelInfo:
+        return self._service.info
+
+    async def stream(self, request: Request) -> AsyncGenerator[Update, None]:
+        async with self._starts:
+            await asyncio.sleep(0)
+        async with aclosing(self._service.stream(request)) as updates:
+            async for update in updates:
+                yield update
