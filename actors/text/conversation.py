@@ -172,6 +172,8 @@ class Conversation:
 
     def _request(self, prompt: int, choice: int) -> GenerateRequest:
         options, info = self._options, self._encoder.info
+        # The choice that scores the prompt cannot take it from the cache, so it is no part of the family.
+        prompt_logprobs = options.logprobs if options.echo and not choice else None
         return GenerateRequest(
             prompt=self.prompts[prompt].tokens,
             max_tokens=self._budgets[prompt],
@@ -180,8 +182,8 @@ class Conversation:
             stop_tokens=options.stop_tokens(info),
             min_tokens=options.min_tokens,
             logprobs=options.logprobs,
-            prompt_logprobs=options.logprobs if options.echo and not choice else None,
-            family=f"{self._id}-{prompt}" if options.n > 1 else None,
+            prompt_logprobs=prompt_logprobs,
+            family=f"{self._id}-{prompt}" if options.n > 1 and prompt_logprobs is None else None,
             grammar=self._grammar,
         )
 
