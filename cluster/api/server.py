@@ -27,6 +27,8 @@ class HttpServer(uvicorn.Server):
             app,
             http=protocol,
             ws="none",
+            # Its own closes every handler of the process, and Serve then cannot recover an ingress.
+            log_config=None,
             log_level="warning",
             access_log=False,
             timeout_keep_alive=KEEP_ALIVE_S,
