@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +48,7 @@ class Checkpoint:
         if not is_path(model):
             from actors.models import hub
 
-            checkpoint = hub.outlast_outage(lambda: cls._from_hub(model, revision, weights), patience_s)
+            checkpoint = hub.outlast_outage(partial(cls._from_hub, model, revision, weights), patience_s)
         elif not folder.is_dir():
             raise ModelError(f"{model} is not a folder; give a checkpoint's folder or its name on the hub")
         elif revision:
@@ -60,10 +61,12 @@ class Checkpoint:
         return checkpoint
 
     @classmethod
-    def _from_hub(cls, model: str, revision: str | None, weights: bool) -> "Checkpoint":
+    def _from_hub(cls, model: str, revision: str | None, weights: bool, retry: bool) -> "Checkpoint":
         from actors.models import hub
 
-        folder = hub.cached(model, revision)
+        folder = (
+            None if retry else hub.cached(model, revision)
+        )  # A failed try may have fetched only some files.
         if folder is None or (weights and cls(model, folder)._missing_weights()):
             folder = hub.download(model, revision=revision)
         checkpoint = cls(model, folder)

@@ -12,11 +12,8 @@ _PAGE_LAYOUT = "layers, key or value, tokens, heads, dim; layers, history then h
 
 
 def fingerprint(layout: ModelLayout, weights_digest: str) -> str:
-    architecture = layout.architecture
-    facts = _model_facts(layout, weights_digest) | {
-        "layers": [asdict(architecture.groups), architecture.places],
-        "pages": [_PAGE_LAYOUT, str(layout.dtype), layout.tokens_per_block],
-    }
+    facts = _model_facts(layout, weights_digest)
+    facts["pages"] = [_PAGE_LAYOUT, str(layout.dtype), layout.tokens_per_block]
     if layout.sharding.ranks > 1:  # One rank keeps the fingerprint under which its pages are stored.
         facts["sharding"] = [layout.sharding.tensor, layout.sharding.context]
     return _hash(facts)
@@ -37,7 +34,11 @@ def _model_facts(layout: ModelLayout, weights_digest: str) -> dict[str, Any]:
         # YaRN and LongRoPE take their factor from the context length when it is not given.
         rope = architecture.config.rope_parameters, layout.max_position_tokens
         model = asdict(architecture.variation) | {"rope": rope}
-    return {"weights": [weights_digest, str(layout.weight_dtype)], "model": model}
+    return {
+        "weights": [weights_digest, str(layout.weight_dtype)],
+        "model": model,
+        "layers": [asdict(architecture.groups), architecture.places],
+    }
 
 
 def _hash(facts: dict[str, Any]) -> str:

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import TypeVar
 
 import huggingface_hub
-from huggingface_hub import constants, errors
+from huggingface_hub import errors
+from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 
 from actors.models.checkpoint import ModelError
 
@@ -62,7 +63,7 @@ def download(model: str, files: Sequence[str] | None = None, revision: str | Non
         # While the hub is away, its client may return whatever part of the model the cache has.
         missing = {file for file in files or () if not (folder / file).exists()}
         if missing and missing.intersection(huggingface_hub.list_repo_files(model, revision=revision)):
-            return download(model, files, revision)
+            raise ConnectionError("the download was interrupted")
         return folder
     except errors.HFValidationError:
         raise ModelError(f"{model!r} is neither a folder nor a hub name such as owner/model") from None
@@ -88,16 +89,18 @@ def _kind(cause: BaseException | None) -> type[ModelError]:
     if isinstance(cause, errors.HfHubHTTPError):
         passes = cause.response.status_code in (408, 429) or cause.response.status_code >= 500
     else:
-        passes = not (constants.is_offline_mode() or isinstance(cause, OSError))
+        network = httpx.NetworkError | httpx.TimeoutException | httpx.RemoteProtocolError | httpx.ProxyError
+        offline = isinstance(cause, errors.OfflineModeIsEnabled)
+        passes = isinstance(cause, network | ConnectionError | TimeoutError) and not offline
     return HubOutageError if passes else ModelError
 
 
-def outlast_outage(attempt: Callable[[], Result], patience_s: float) -> Result:
-    """Try again for as long as the hub is away, up to `patience_s`."""
+def outlast_outage(attempt: Callable[[bool], Result], patience_s: float) -> Result:
+    """Try again for as long as the hub is away, up to `patience_s`. `attempt` is told if it is a retry."""
     deadline, pause_s = time.monotonic() + patience_s, _FIRST_PAUSE_S
     while True:
         try:
-            return attempt()
+            return attempt(pause_s > _FIRST_PAUSE_S)
         except HubOutageError as error:
             if time.monotonic() + pause_s > deadline:
                 raise

@@ -5,7 +5,7 @@ import logging
 import math
 import time
 from collections import defaultdict
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
@@ -45,6 +45,7 @@ from router.layout import PageLayout
 from router.mirror import Mirror
 from router.pinning import CALL_ERRORS, PinnedHandle
 from router.policy import Candidates, Route, Router
+from router.records import LEASE_S
 
 logger = logging.getLogger(__name__)
 
@@ -65,7 +66,13 @@ class Dispatcher:
         self._router = Router(self._mirror, config.routing)
         self._families: WeakValueDictionary[str, RoutedPrompt] = WeakValueDictionary()
         self._streaming_events = True
-        self._tasks = [asyncio.create_task(roster.run()), asyncio.create_task(self._follow_index())]
+        self._tasks = [
+            asyncio.create_task(each) for each in (roster.run(self._publishes), self._follow_index())
+        ]
+
+    def _publishes(self, replica: str) -> bool:
+        view = self._mirror.replicas.get(replica)
+        return view is not None and time.monotonic() - view.status_at < LEASE_S
 
     async def _follow_index(self) -> None:
         await self._roster.wait_for(timeout_s=math.inf)  # Until then the index is empty, or is starting too.
@@ -198,7 +205,9 @@ class Dispatcher:
                     if route.routed_away and update.report and update.report.miss_reason:
                         update.report = replace(update.report, miss_reason="routed_away")
                     finished = progress.record(update, replica).finish is not None
-                    if progress.outgrew(update) and any(map(progress.suits, self._roster.serving().values())):
+                    if progress.outgrew(update) and any(
+                        map(progress.suits, self._roster.reachable().values())
+                    ):
                         update.finish = None
                     yield update
         if not finished:
@@ -218,17 +227,23 @@ class Dispatcher:
         return readings, list(failures)
 
     async def _monitor(self, method: str, *args: Any) -> Answers:
-        """A replica that is known to be down fails at once, or it would hold up every scrape."""
-        answers = await self._roster.ask(
-            self._roster.reachable(), method, *args, timeout_s=_MONITORING_TIMEOUT_S
+        reachable = self._roster.reachable()
+        return self._gather(
+            [await self._roster.ask(reachable, method, *args, timeout_s=_MONITORING_TIMEOUT_S)]
         )
-        down = [
-            name for name, member in self._roster.members.items() if member.health == "down" and member.listed
-        ]
-        answers.failures.update(
-            (name, UnavailableError("it is down")) for name in down if name not in answers.values
-        )
-        return answers
+
+    def _gather(self, parts: Iterable[Answers]) -> Answers:
+        """A replica that is down was not asked, and counts as failed. One that has since left does not."""
+        values: dict[str, Any] = {}
+        failures: dict[str, Exception] = {}
+        for name, member in self._roster.members.items():
+            if member.health == "down":
+                failures[name] = UnavailableError("it is down")
+        for part in parts:
+            values |= part.values
+            failures |= part.failures
+        listed = self._roster.handle.replicas()
+        return Answers(values, {name: failures[name] for name in listed if name in failures.keys() - values})
 
     async def lookup(self, tokens: list[int], policy: CachePolicy) -> dict[str, list[PageRecord]]:
         held = (await self._ask_about(tokens, policy, "lookup")).whole("the look-up")
@@ -244,11 +259,7 @@ class Dispatcher:
         for info, names in _by_fingerprint(self._roster.reachable()):
             keys = policy.chain(info.fingerprint, info.tokens_per_block, tokens).keys
             asks.append(self._roster.ask(names, method, keys, *args, caller=policy.tenant))
-        whole = Answers({}, {})
-        for answers in await asyncio.gather(*asks):
-            whole.values.update(answers.values)
-            whole.failures.update(answers.failures)
-        return whole
+        return self._gather(await asyncio.gather(*asks))
 
     async def events(self) -> AsyncGenerator[tuple[str, str, CacheEvent | None], None]:
         pages = await self._monitor("events", None)

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Awaitable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing, suppress
 from typing import Any, Literal, TypeVar
 
@@ -53,21 +53,27 @@ class Member:
         if self.health == "up":
             self.health = "unknown"
 
-    async def watch(self) -> None:
-        """Probe the replica for as long as it matters, and end it if it is frozen."""
-        probe = asyncio.create_task(self._probe())
+    async def watch(self, heard_elsewhere: Callable[[str], bool]) -> None:
+        """Probe the replica for as long as it matters, and end it if it is frozen.
+
+        Serve would leave a frozen replica its GPU for the whole time of a drain. One that others still hear
+        is only cut off from this ingress, and may be draining in good order.
+        """
+        probe, since_probe_s = asyncio.create_task(self._probe()), 0.0
         try:
             while self._streams or self.late or self.listed:
                 await asyncio.sleep(POLL_S)
                 self._silent_s += POLL_S
-                if probe.done() and (self.health == "unknown" or self._silent_s >= _PROBE_S):
-                    probe = asyncio.create_task(self._probe())
+                since_probe_s += POLL_S
+                waited_s = self._silent_s if self.health == "up" else since_probe_s
+                if probe.done() and (self.health == "unknown" or waited_s >= _PROBE_S):
+                    probe, since_probe_s = asyncio.create_task(self._probe()), 0.0
                 if self._silent_s >= self._freeze_timeout_s:
                     self._lose(f"it has been silent for {self._freeze_timeout_s:g} s")
                     if not self.listed:
-                        # Serve agrees, but would leave it its GPU for the whole time of a drain.
-                        with suppress(*CALL_ERRORS):
-                            await self._actor.kill()
+                        if not heard_elsewhere(self.name):
+                            with suppress(*CALL_ERRORS):
+                                await self._actor.kill()
                         return
         finally:
             probe.cancel()

@@ -66,13 +66,13 @@ class Roster:
         """Those that serve, and those that a probe is about to decide on."""
         return {name: each for name, each in self._usable().items() if self.members[name].health != "down"}
 
-    async def run(self) -> None:
+    async def run(self, heard_elsewhere: Callable[[str], bool]) -> None:
         async with asyncio.TaskGroup() as watches:
             while True:
                 for name in self.handle.replicas():
                     if name not in self.members:
                         self.members[name] = Member(name, self.handle, self._config.freeze_timeout_s)
-                        watches.create_task(self._watch(name))
+                        watches.create_task(self._watch(name, heard_elsewhere))
                 _ = self.info, self.started  # Both remember what no request may have been there to see.
                 await asyncio.sleep(POLL_S)
 
@@ -137,6 +137,6 @@ class Roster:
             and (greeting.model, greeting.revision) == (self._config.model, self._config.revision)
         }
 
-    async def _watch(self, name: str) -> None:
-        await self.members[name].watch()
+    async def _watch(self, name: str, heard_elsewhere: Callable[[str], bool]) -> None:
+        await self.members[name].watch(heard_elsewhere)
         del self.members[name]

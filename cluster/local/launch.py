@@ -100,6 +100,7 @@ def _private_folder(say: Callable[[str], None]) -> Iterator[Path]:
         with suppress(psutil.Error):
             end_processes(psutil.Process().children(recursive=True), grace_s=0)
         if failed and (logs := ray_folder(folder) / "session_latest" / "logs").is_dir():
-            kept = shutil.move(logs.resolve(), tempfile.mkdtemp(prefix="saltern-failed-", dir=temporary))
-            say(f"Ray's and the replicas' logs are kept in {kept}")
+            with suppress(OSError):  # A full disk must not hide why the start failed.
+                kept = shutil.move(logs.resolve(), tempfile.mkdtemp(prefix="saltern-failed-", dir=temporary))
+                say(f"Ray's and the replicas' logs are kept in {kept}")
         shutil.rmtree(folder, ignore_errors=True)

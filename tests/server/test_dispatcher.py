@@ -26,6 +26,7 @@ from cluster.ingress.roster import Roster
 from kvcache import KvCacheConfig
 from kvcache.keys import Chain, namespace_key
 from router.index import EmbeddedStore
+from router.publisher import Publisher
 from tests.model.checkpoints import tiny_llama
 from tests.server.client import BLOCK, prompt
 
@@ -35,6 +36,8 @@ class Actor:
         self.wire, self.name = wire, name
 
     async def check_health(self):
+        if self.name in self.wire.unreachable:
+            raise ConnectionError
         if self.name in self.wire.frozen:
             await asyncio.Future()
         self.wire.engines[self.name].check_health()
@@ -49,10 +52,11 @@ class Wire:
     def __init__(self, engines, running="ab"):
         self.engines = engines
         self.running = list(running)
-        self.faults, self.frozen = {}, set()
+        self.faults, self.frozen, self.unreachable = {}, set(), set()
         self.calls, self.killed = [], []
         self.prompts, self.sent_tokens = {}, 0
         self.pause_s = 0
+        self.index = EmbeddedStore()
 
     def replicas(self):
         return self.running
@@ -77,6 +81,10 @@ class Wire:
 
     def stream(self, replica, method, *args, caller):
         return getattr(self, f"_{method}")(replica, *args)
+
+    async def _tick(self, replica):
+        for count in range(1, 100):
+            yield await asyncio.sleep(0.1, count)
 
     async def _hold_prompt(self, replica, name, tokens):
         self.prompts[name], self.sent_tokens = tokens, self.sent_tokens + len(tokens)
@@ -134,7 +142,7 @@ def wire(engines):
 async def dispatching(config, wire, running=None):
     wire.running = running or wire.running
     replicas = Roster(wire, config)
-    dispatcher = Dispatcher(config, replicas, EmbeddedStore())
+    dispatcher = Dispatcher(config, replicas, wire.index)
     try:
         await until(lambda: len(replicas.serving()) == len(wire.running))
         assert await dispatcher.healthy()
@@ -248,15 +256,57 @@ async def test_a_request_goes_only_where_it_fits(config, wire):
         assert (short, set(wire.calls)) == ({"Small", "a"}, {"a"})
 
 
+@asynccontextmanager
+async def publishing(wire):
+    tasks = [
+        asyncio.create_task(Publisher(wire.index, name, wire.engines[name]).run()) for name in wire.running
+    ]
+    try:
+        yield
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+
+
 async def test_routing_and_look_ups_follow_each_replicas_own_blocks(config, wire, engines):
-    async with dispatching(config.model_copy(update={"routing": "cost"}), wire, ["Small", "a"]) as dispatcher:
-        prompts = [prompt(f"own blocks {number}", 100) for number in range(6)]
-        homes = [(await answer(dispatcher, tokens))[1].replica for tokens in prompts]
-        assert set(homes) == {"Small", "a"}
-        for tokens, home in reversed([*zip(prompts, homes, strict=True)]):
+    homes = ["Small", "Small", "Small", "a", "a", "a"]
+    prompts = [prompt(f"own blocks {number}", 100) for number in range(6)]
+    for tokens, home in zip(prompts, homes, strict=True):
+        await answer(engines[home], tokens)
+    by_cost = config.model_copy(update={"routing": "cost"})
+    async with dispatching(by_cost, wire, ["Small", "a"]) as dispatcher, publishing(wire):
+        await until(lambda: len(dispatcher._mirror.positions()) == 2)
+        await asyncio.sleep(2 * POLL_S)
+        for tokens, home in zip(prompts, homes, strict=True):
             held = await dispatcher.lookup(tokens, CachePolicy())
             assert {name: len(pages) for name, pages in held.items()} == {home: {"Small": 3, "a": 6}[home]}
             assert (await answer(dispatcher, tokens))[1].replica == home
+
+
+async def test_a_replica_that_only_this_ingress_cannot_reach_fails_look_ups_and_is_not_ended(
+    dispatcher, wire
+):
+    async with publishing(wire):
+        wire.frozen.add("a")
+        await until(lambda: dispatcher._roster.members["a"].health == "down")
+        with pytest.raises(UnavailableError, match="look-up failed on replica a"):
+            await dispatcher.lookup([5], CachePolicy())
+        wire.running.remove("a")
+        await until(lambda: "a" not in dispatcher._roster.members)
+    assert (await dispatcher.lookup([5], CachePolicy()), wire.killed) == ({}, [])
+
+
+async def test_a_replica_that_missed_a_probe_is_asked_again_while_it_streams(config, wire):
+    async with dispatching(config, wire, ["a"]) as dispatcher:
+        wire.unreachable.add("a")
+        await until(lambda: not dispatcher._roster.serving())
+        wire.unreachable.clear()
+        async with aclosing(dispatcher._roster.members["a"].stream("tick", caller="")) as ticks:
+            async for count in ticks:
+                assert count < 50
+                if dispatcher._roster.serving():
+                    break
 
 
 async def test_a_reply_with_no_limit_begins_on_a_small_replica_and_goes_on_at_a_larger(config, wire, engines):
