@@ -3,7 +3,7 @@
 from kvcache.config import KvCacheConfig
 from kvcache.events import CacheEvent
 from kvcache.groups import LayerGroup, StateGroup, WindowGroup
-from kvcache.keys import Chain, namespace_key
+from kvcache.keys import Chain, Scope, namespace_key
 from kvcache.lease import Lease, PageLostError
 from kvcache.manager import KvCacheManager
 from kvcache.matching import Hit
@@ -23,6 +23,7 @@ __all__ = [
     "Lease",
     "MemoryPlan",
     "PageLostError",
+    "Scope",
     "StateGroup",
     "Tier",
     "TokenRangeRetentionConfig",

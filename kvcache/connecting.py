@@ -73,8 +73,14 @@ class Connection:
         if (chosen := self._call(choose)) and not self._resting:
             self._errands.add(self._save(chosen))
 
-    def purge(self, until: Mapping[Scope, float]) -> None:
-        self._call(lambda: self._connector.scheduler.purge(until))
+    def purge(self, until: Mapping[Scope, float]) -> Future[None] | None:
+        try:
+            recorded = self._connector.scheduler.purge(until)
+        except Exception as error:
+            self._complain(error)
+            recorded = Future()
+            recorded.set_exception(error)
+        return recorded if isinstance(recorded, Future) else None
 
     @property
     def _resting(self) -> bool:

@@ -59,10 +59,12 @@ class SchedulerHalf(Protocol):
     def published(self, groups: Sequence[NewPages]) -> Sequence[PageRef]:
         """Hear of new pages, by layer group, and return those that the worker half is to save."""
 
-    def purge(self, until: Mapping[Scope, float]) -> None:
+    def purge(self, until: Mapping[Scope, float]) -> Future[None] | None:
         """Start deleting what each scope stored up to a Unix time, and offer none of it from now on.
 
-        The time is infinity for a new purge. Every start repeats the earlier ones, with their times.
+        The time is infinity for a new purge. Every start repeats the earlier ones, with their times, if a
+        disk tier has recorded them. A connector with a record of its own returns a future that is done once
+        the purge would survive a crash.
         """
 
 

@@ -105,7 +105,7 @@ class Errands:
         """Raise pages at the cost of older ones that are no dearer, and never of a running request."""
         ceiling = self._shield(pages, min((page.effective for page in pages), default=0))
         deadline = self._ledger.now + _PATIENCE_S
-        while pages := [page for page in pages if page.published and page.tier and page.tier > tier]:
+        while pages := [p for p in pages if p.published and not p.purged and p.tier and p.tier > tier]:
             if self._slots_are_scarce():
                 if self._ledger.now > deadline:
                     return
@@ -132,7 +132,7 @@ class Errands:
             if index in failed and page.tier is Tier.DISK:
                 self._ledger.lose(page)
             self._ledger.settle(page)
-        if failed:
+        if failed or any(page.purged or not page.published for page in pages):
             return PageBundle()
         return PageBundle(list(keys[: len(blocks)]), headers, data, self._ledger.lend(pages))
 
@@ -215,9 +215,9 @@ class Errands:
         size = 0
         groups = list(zip(self._plan.groups, self._ledger.trees, strict=True))
         for key in keys:
-            if any(tree.chained and not group.optional and key not in tree.pages for group, tree in groups):
+            if any(tree.chained and not group.optional and not tree.find(key) for group, tree in groups):
                 break
-            pages = [tree.pages[key] for _, tree in groups if key in tree.pages]
+            pages = [page for _, tree in groups if (page := tree.find(key))]
             size += sum(self._plan.groups[page.group].page_bytes for page in pages)
             if size > MAX_BUNDLE_BYTES and blocks:
                 break
@@ -243,7 +243,7 @@ class Errands:
 
     def _welcome(self, header: PageHeader) -> bool:
         ledger = self._ledger
-        return header.key not in ledger.trees[header.group].pages and not ledger.just_purged(header.owner)
+        return not (ledger.trees[header.group].find(header.key) or ledger.just_purged(header.owner))
 
     def _receive(self, page: Page, header: PageHeader, retention: Retention | None) -> None:
         ledger = self._ledger

@@ -1,28 +1,24 @@
 """The keys of recently lost pages, which tell a miss that was evicted from one that is new."""
 
-from collections.abc import Container
-
-from kvcache.keys import Key, Owner, Scope
+from kvcache.holdings import Holding
+from kvcache.keys import Key
 
 
 class Ghosts:
-    """Holds between `capacity` keys and twice as many."""
+    """Holds between `capacity` keys and twice as many. Those of a purged holding no longer count."""
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
-        self._young: dict[Key, Owner] = {}
-        self._old: dict[Key, Owner] = {}
+        self._young: dict[Key, Holding] = {}
+        self._old: dict[Key, Holding] = {}
 
     def __contains__(self, key: Key) -> bool:
-        return key in self._young or key in self._old
+        holding = self._young.get(key) or self._old.get(key)
+        return holding is not None and not holding.purged
 
-    def add(self, key: Key, owner: Owner) -> None:
+    def add(self, key: Key, holding: Holding) -> None:
+        if holding.purged:  # Or a large purge would push out the ghosts of other tenants.
+            return
         if len(self._young) >= self._capacity:
             self._young, self._old = {}, self._young
-        self._young[key] = owner
-
-    def purge(self, scopes: Container[Scope]) -> None:
-        purged = {owner for owner in {*self._young.values(), *self._old.values()} if owner.within(scopes)}
-        for ghosts in (self._young, self._old) if purged else ():
-            for key in [key for key, owner in ghosts.items() if owner in purged]:
-                del ghosts[key]
+        self._young[key] = holding

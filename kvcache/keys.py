@@ -16,8 +16,21 @@ def digest(data: bytes) -> Key:
     return blake2b(data, digest_size=KEY_BYTES).digest()
 
 
+class Root(bytes):
+    """The root of a chain. It remembers its owner, which the hash would not tell a purge by salt."""
+
+    owner: "Owner"
+
+
 def namespace_key(fingerprint: str, tenant: str = "", salt: str | None = None) -> Key:
-    """The root of a chain. Every field carries its length, so no two field lists share a root."""
+    """The root of a chain."""
+    root = Root(_hash_namespace(fingerprint, tenant, salt))
+    root.owner = Owner.of(tenant, salt)
+    return root
+
+
+def _hash_namespace(fingerprint: str, tenant: str, salt: str | None) -> Key:
+    """Every field carries its length, so no two field lists share a root."""
     if salt == "":
         raise ValueError("cache_salt must not be empty; leave it out to use no salt")
     fields = (str(KEY_FORMAT_VERSION), fingerprint, tenant, salt or "")
@@ -37,6 +50,17 @@ class Scope(NamedTuple):
     tenant: Key
     namespace: Key | None = None
 
+    @classmethod
+    def of(cls, tenant: str, root: Key | None = None) -> "Scope":
+        """What `acquire(tenant=)` stores for the chains with this root, or with any."""
+        return cls(tenant_key(tenant) if root is None else Owner.of_root(root, tenant).tenant, root)
+
+    def spellings(self) -> set["Scope"]:
+        """A chain's root stands for its salt too. Earlier versions filed pages under the root itself."""
+        if not isinstance(root := self.namespace, Root):
+            return {self}
+        return {Scope(self.tenant, bytes(root)), Scope(self.tenant, root.owner.namespace)}
+
 
 class Owner(NamedTuple):
     """Whose a page is, by digests that may be stored and sent."""
@@ -47,7 +71,14 @@ class Owner(NamedTuple):
     @classmethod
     def of(cls, tenant: str, salt: str | None) -> "Owner":
         """The same under every model, so that a purge also finds what earlier weights left on disk."""
-        return cls(tenant_key(tenant), namespace_key("", tenant, salt))
+        return cls(tenant_key(tenant), _hash_namespace("", tenant, salt))
+
+    @classmethod
+    def of_root(cls, root: Key, tenant: str) -> "Owner":
+        """With no `tenant`, the root's own."""
+        if isinstance(root, Root):
+            return cls(tenant_key(tenant), root.owner.namespace) if tenant else root.owner
+        return cls(tenant_key(tenant), root)
 
     def within(self, scopes: Container[Scope]) -> bool:
         return Scope(*self) in scopes or Scope(self.tenant) in scopes
@@ -123,7 +154,7 @@ class Chain:
 
     def parent_key(self, block: int) -> Key:
         if not block:
-            return self.public.root if self.public.blocks else self.root
+            return self.public.root if self.public.blocks else bytes(self.root)  # Not a `Root`: it travels.
         if block == self.public.blocks:  # A root of its own, so that tenants' blocks are never siblings.
             return blake2b(
                 self.root + self.keys[block - 1], digest_size=KEY_BYTES, person=b"private"

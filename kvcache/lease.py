@@ -234,7 +234,8 @@ class Lease:
         stored = terms.prompt_tokens <= self.computed and any(table.publishes for table in self._tables)
         if stored and terms.prompt_tokens % terms.chain.tokens_per_block:
             # No page has the key of a prompt's unfinished block, so its loss would leave no ghost.
-            terms.ledger.ghosts.add(terms.chain.key_at(terms.prompt_tokens), terms.owner)
+            holding = terms.ledger.holdings.of(terms.owner)
+            terms.ledger.ghosts.add(terms.chain.key_at(terms.prompt_tokens), holding)
         for table in self._tables:
             table.release(0 if self._broken else self.computed, self.running)
         self._announce()

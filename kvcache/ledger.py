@@ -1,12 +1,12 @@
 """Where every page lies and who is using it. Each change of either goes through here."""
 
-from collections.abc import Container, Iterable, Mapping, Sequence
-from functools import cache
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import count, product
 
 from kvcache.adaptive import Cohort, ReuseModel
 from kvcache.events import EventLog
 from kvcache.ghosts import Ghosts
+from kvcache.holdings import UNPUBLISHED, Holdings
 from kvcache.keys import Key, Owner, Scope
 from kvcache.page import NO_SLOT, Busy, Page
 from kvcache.pool import Pool
@@ -59,6 +59,7 @@ class Ledger:
                 self._pools_of[group].append(pools)
         self.device = [[pools[Tier.DEVICE] for pools in group] for group in self._pools_of]  # Likewise.
         slots = sum(pool.total for pools in self.pools.values() for pool in pools)
+        self.holdings = Holdings()
         self.ghosts = Ghosts(min(_MOST_GHOSTS, max(4096, slots // 2)))
         self.reuse = ReuseModel(slots, plan.tokens_per_block) if adaptive else None
         self._purged: dict[Scope, float] = {}
@@ -148,8 +149,13 @@ class Ledger:
 
     def publish(self, page: Page, key: Key, parent: Key, label: bytes | None, *, computed: bool) -> None:
         assert page.tier is not None and not page.published
+        if old := self.trees[page.group].pages.get(key):
+            assert old.purged
+            self.erase(old)
         self.lift(page)
         page.published, page.key, page.parent = True, key, parent
+        page.holding = self.holdings.of(page.owner)
+        page.holding.pages[page] = None
         page.label = unknown_label(key) if label is None else label
         self.trees[page.group].add(page)
         if not page.partial:
@@ -170,9 +176,10 @@ class Ledger:
             assert page.tier is not None
             if not page.partial:
                 self.events.append("removed", page.group, page.key, page.tier, page.priority)
-                self.ghosts.add(page.key, page.owner)
+                self.ghosts.add(page.key, page.holding)
             self.trees[page.group].remove(page)
-            page.published, page.deadline = False, None
+            page.holding.discard(page)
+            page.published, page.holding, page.deadline = False, UNPUBLISHED, None
             if page.disk_slot == NO_SLOT and not page.busy:  # A file, or one being written, still goes by it.
                 page.key = b""
         self.settle(page)
@@ -184,29 +191,22 @@ class Ledger:
         self._free(page)
         page.lost = True
 
-    def purge(self, scopes: Container[Scope]) -> int:
-        """Forget these scopes' pages and delete their files. Returns how many there were."""
-        covered = cache(lambda owner: owner.within(scopes))
-        pages = [page for tree in self.trees for page in tree.pages.values() if covered(page.owner)]
-        for page in pages:
-            self.forget(page)
-            if page.busy and self.storage and Tier.DISK in self.pools:
-                # It may be on its way there, and the purge is about to be answered.
+    def erase(self, page: Page) -> None:
+        """Forget a purged page and delete its file, even if a lease or a copy is using it."""
+        self.forget(page)
+        if page.busy:
+            if self.storage and Tier.DISK in self.pools:  # It may be on its way there.
                 self.storage.delete(header_of(page))
-            if page.disk_slot == NO_SLOT or page.busy:
-                continue
-            if page.tier is Tier.DISK:
-                self.lose(page)
-            else:
-                self.drop_file(page)
-        self.ghosts.purge(scopes)
-        return len(pages)
+        elif page.tier is Tier.DISK:
+            self.lose(page)
+        elif page.disk_slot != NO_SLOT:
+            self.drop_file(page)
 
-    def note_purge(self, scope: Scope) -> None:
+    def note_purges(self, scopes: Iterable[Scope]) -> None:
         self._purged = {each: until for each, until in self._purged.items() if until > self.now}
-        if len(self._purged) >= _MOST_RECENT_PURGES:
-            scope = Scope(scope.tenant)
-        self._purged[scope] = self.now + _PURGE_ECHO_S
+        for scope in scopes:
+            widened = len(self._purged) >= _MOST_RECENT_PURGES
+            self._purged[Scope(scope.tenant) if widened else scope] = self.now + _PURGE_ECHO_S
 
     def just_purged(self, owner: Owner) -> bool:
         """Whether a page that arrives from outside may have set out before a purge."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from concurrent.futures import Future
 from typing import NamedTuple
 
 from kvcache import matching
@@ -21,6 +22,7 @@ from kvcache.offload import Offloader
 from kvcache.page import Page
 from kvcache.quota import MemoryPlan
 from kvcache.retention import BlockClaims, KvCacheRetentionConfig
+from kvcache.sweeper import Sweeper
 from kvcache.tables import Terms, table_for
 from kvcache.tiers import Tier
 from kvcache.transfers import PageHeader, Storage
@@ -63,7 +65,7 @@ class KvCacheManager:
         """`headroom_tokens` are kept free above each cold tier, so that a request rarely waits for a copy.
 
         `shares` gives tenants the part of every tier that other tenants' idle pages cannot displace.
-        `wake` is called, from any thread, when the connector has finished something.
+        `wake` is called, from any thread, when `advance` has something new to do.
         """
         if storage is None and len(plan.tiers) > 1:
             raise ValueError("a cache with a host or disk tier needs a storage to move its bytes")
@@ -88,6 +90,7 @@ class KvCacheManager:
         self._errands = Errands(
             plan, ledger, self._claims, self._carrier, self._offloader, loader, lambda: bool(lessor.short)
         )
+        self._sweeper = Sweeper(ledger, wake)
         self._connection = None
         if connector is not None and not connector.capacity_only:
             self._connection = Connection(
@@ -100,6 +103,7 @@ class KvCacheManager:
         self._ledger.now = max(now, self._ledger.now)
         self._claims.expire()
         self._carrier.poll()
+        self._sweeper.run()
         if self._errands:
             self._errands.run()
         if self._headroom_blocks and not self._lessor.short:
@@ -108,8 +112,8 @@ class KvCacheManager:
 
     @property
     def busy(self) -> bool:
-        """Whether `advance` has copies or errands to finish."""
-        return self._carrier.busy or bool(self._errands)
+        """Whether `advance` has copies, errands or purges to finish."""
+        return self._carrier.busy or bool(self._errands) or self._sweeper.busy
 
     @property
     def slots_in_use(self) -> list[int]:
@@ -151,7 +155,7 @@ class KvCacheManager:
 
         A lease that does not `store` publishes nothing. `optional_groups` are reused if they are complete.
         One that `joins` a request that is already running, as a beam does, is not held to the resume limit.
-        Its pages count towards the share of `tenant`, unless an `owner` says whose they are.
+        Unless an `owner` says whose its pages are, they are of the chain's salt, and `tenant` or the chain's.
         """
         chain, groups = hit.chain, self.plan.groups
         self.check_retention(retention)
@@ -167,7 +171,7 @@ class KvCacheManager:
             BlockClaims(retention, prompt_tokens, size, chain.public.blocks),
             prompt_tokens,
             retention is not None,
-            owner or Owner(tenant_key(tenant), chain.root),
+            owner or Owner.of_root(chain.root, tenant),
             next(self._claims.orders) if order is None else order,
             sorted(
                 {
@@ -197,7 +201,7 @@ class KvCacheManager:
         """For each leading block that could be reused, its page in the slowest tier. Changes nothing."""
         blocks = self._match_keys(keys).tokens // self.plan.tokens_per_block
         trees = self._ledger.trees
-        held = ([tree.pages[key] for tree in trees if key in tree.pages] for key in keys[:blocks])
+        held = ([page for tree in trees if (page := tree.find(key))] for key in keys[:blocks])
         return [self._record(max(pages, key=lambda page: page.tier or 0)) for pages in held if pages]
 
     def prefetch(self, keys: Sequence[Key], tier: Tier = Tier.DEVICE) -> int:
@@ -221,22 +225,40 @@ class KvCacheManager:
     def purge(self, scopes: Collection[Scope]) -> int:
         """Forget these scopes' pages in every tier and in the connector. Returns how many the tiers held.
 
-        Their open leases go on, and publish nothing more.
+        Their open leases go on, and publish nothing more. It takes time in proportion to the pages.
         """
-        self._lessor.stop_storing(scopes)
-        for scope in scopes:
-            self._ledger.note_purge(scope)
+        scopes = {each for scope in scopes for each in scope.spellings()}
+        self.stop_storing(scopes)
         self.purge_connector(dict.fromkeys(scopes, math.inf))
-        return self.forget(scopes)
+        pages = sum(map(self.forget, scopes))
+        self._sweeper.sweep()
+        return pages
 
-    def purge_connector(self, until: Mapping[Scope, float]) -> None:
-        """Have the connector delete what each scope stored up to a Unix time."""
+    # The parts of a purge, for an engine that records it and cannot stop for it.
+
+    def stop_storing(self, scopes: Collection[Scope]) -> None:
+        """Take nothing more from these scopes' open leases, nor for a while from peers or the connector."""
+        self._lessor.stop_storing(scopes)
+        self._ledger.note_purges(scopes)
+
+    def forget(self, scope: Scope) -> int:
+        """Serve none of the pages that the scope has now. Returns how many. `advance` frees them later."""
+        return self._sweeper.add(scope)
+
+    def after_purges(self, callback: Callable[[], None]) -> None:
+        """Have `advance` call this once the pages given to `forget` are gone, and their files too."""
+        self._sweeper.then(callback)
+
+    def purge_connector(self, until: Mapping[Scope, float]) -> Future[None] | None:
+        """Have the connector delete what each scope stored up to a Unix time.
+
+        The future is done once a crash cannot undo that. None: the connector keeps no record of its own.
+        """
         if self._connection is not None and until:
-            self._connection.purge(until)
-
-    def forget(self, scopes: Collection[Scope]) -> int:
-        """Apply purges from before this cache started, which concern its tiers alone."""
-        return self._ledger.purge(scopes)
+            return self._connection.purge(until)
+        nothing: Future[None] = Future()
+        nothing.set_result(None)
+        return nothing
 
     def census(self, tenants: Collection[str]) -> Census:
         by_priority: dict[str, dict[int, int]] = {tier.label: {} for tier in self.plan.tiers}
@@ -337,7 +359,7 @@ class KvCacheManager:
             page.key: page.parent
             for tree in self._ledger.trees
             for page in tree.pages.values()
-            if page.effective > priority and not page.partial
+            if page.effective > priority and not (page.partial or page.purged)
         }
         runs = []
         for key in sorted(parents.keys() - parents.values()):

@@ -62,7 +62,7 @@ class _Search:
             return self._longest_window(self.group, limit)
         pages, whole = self.tree.pages, 0
         for key in self.chain.keys[: limit // self.size]:
-            if key not in pages:
+            if (page := pages.get(key)) is None or page.holding.purged:  # `find`, inlined for long hits.
                 break
             whole += 1
         return whole * self.size + self._inside(whole, limit)[1]
@@ -91,7 +91,7 @@ class _Search:
             tokens = block * self.size + self._inside(block, limit)[1]
             passed = group.passed_blocks(tokens, self.size)
             needed = (range(block - 1, passed.stop - 1, -1), range(min(block, passed.start)))
-            missing = next((b for part in needed for b in part if keys[b] not in self.tree.pages), None)
+            missing = next((b for part in needed for b in part if not self.tree.find(keys[b])), None)
             if missing is None and tokens > 0:
                 return tokens
             block = block - 1 if missing is None else missing
@@ -101,7 +101,7 @@ class _Search:
         for block in range(limit // self.size, -1, -1):
             start = block * self.size
             for tokens in range(start + self._inside(block, limit)[1], start - 1, -1):
-                if self.chain.key_at(tokens) in self.tree.pages:
+                if self.tree.find(self.chain.key_at(tokens)):
                     return tokens
         return 0
 

@@ -83,13 +83,13 @@ class Offloader:
                 self._no_headroom_until[tier] = ledger.now + _HEADROOM_RETRY_S
 
     def worth_keeping(self, page: Page) -> bool:
-        return page.tier is not Tier.DEVICE or page.effective >= self._min_priority
+        return not page.purged and (page.tier is not Tier.DEVICE or page.effective >= self._min_priority)
 
     def back_up(self, pages: Iterable[Page], ceiling: Callable[[Page], Ceiling]) -> None:
         """Copy pages to disk and leave them in memory, as far as there is room."""
         moves = []
         for page in pages:
-            if page.public and not page.busy and page.disk_slot == NO_SLOT:
+            if page.public and not (page.busy or page.purged) and page.disk_slot == NO_SLOT:
                 page.busy = Busy.READ
                 pool = self._ledger.pool(page, Tier.DISK)
                 if self._displace_file(pool, ceiling(page), page):

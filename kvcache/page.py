@@ -3,6 +3,7 @@
 from enum import Enum
 
 from kvcache.adaptive import Cohort
+from kvcache.holdings import UNPUBLISHED
 from kvcache.keys import Key, Owner
 from kvcache.retention import DEFAULT_PRIORITY, MAX_PRIORITY, Retention
 from kvcache.tiers import Tier
@@ -33,6 +34,7 @@ class Page:
         "duration_s",
         "effective",
         "group",
+        "holding",
         "key",
         "label",
         "locks",
@@ -60,6 +62,7 @@ class Page:
         self.owner = owner
 
         self.published = False
+        self.holding = UNPUBLISHED
         self.partial = False  # It ends inside its block, so the cluster and the disk never hear of it.
         self.key: Key = b""
         self.parent: Key = b""
@@ -96,6 +99,11 @@ class Page:
     def public(self) -> bool:
         """Whether events, the index, peers and a restarted disk tier know of it."""
         return self.published and not self.partial
+
+    @property
+    def purged(self) -> bool:
+        """It waits in its tree to be swept, and must not be served."""
+        return self.holding.purged
 
     @property
     def plain(self) -> bool:

@@ -1,14 +1,16 @@
 """The record of purges, which every replica, disk tier and index keeps and merges with the others'."""
 
+import math
 import struct
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from kvcache.keys import KEY_BYTES, Key, Scope, digest
 
 MOST_SALTS = 4096
-_HEADER = b"SALTPURG" + struct.pack("<I", 1)  # With the format version.
+HEADER = b"SALTPURG" + struct.pack("<I", 1)  # With the format version.
+ACCEPTED_HEADER = b"SALTACPT" + struct.pack("<I", 1)  # Of a disk's log whose files may not be gone yet.
+STAMP_BYTES = len(HEADER) + KEY_BYTES  # These leading bytes of an encoded log change whenever it does.
 _RECORD = struct.Struct(f"<{KEY_BYTES}s{KEY_BYTES}sd")
 _ALL_NAMESPACES = bytes(KEY_BYTES)
 
@@ -22,15 +24,25 @@ class PurgeLog:
     """The latest purge of each scope. To stay bounded, a tenant's many purges widen into one of it all."""
 
     def __init__(self, purges: Iterable[Purge] = ()) -> None:
-        self._latest: dict[Scope, float] = {}
+        self._latest: dict[Key, dict[Key | None, float]] = {}  # By tenant and namespace.
         self.merge(purges)
 
     def __iter__(self) -> Iterator[Purge]:
-        return (Purge(scope, at) for scope, at in self._latest.items())
+        for tenant, times in self._latest.items():
+            yield from (Purge(Scope(tenant, namespace), at) for namespace, at in times.items())
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, PurgeLog) and self._latest == other._latest
+
+    def copy(self) -> "PurgeLog":
+        twin = PurgeLog()
+        twin._latest = {tenant: times.copy() for tenant, times in self._latest.items()}
+        return twin
 
     def latest(self, scope: Scope) -> float:
         """Of the purges that cover this scope."""
-        return max(self._latest.get(scope, 0.0), self._latest.get(Scope(scope.tenant), 0.0))
+        times = self._latest.get(scope.tenant, {})
+        return max(times.get(scope.namespace, 0.0), times.get(None, 0.0))
 
     def news(self, purges: Iterable[Purge]) -> list[Purge]:
         return [purge for purge in purges if purge.at > self.latest(purge.scope)]
@@ -39,42 +51,48 @@ class PurgeLog:
         """Returns the scopes that a cache with this log has yet to purge."""
         due = set()
         for scope, at in sorted(self.news(purges), key=lambda purge: purge.at):
-            self._latest[scope] = at
+            self._latest.setdefault(scope.tenant, {})[scope.namespace] = at
             due.add(scope)
-        if due:
-            self._drop_covered()
-            salts = Counter(scope.tenant for scope in self._latest if scope.namespace)
-            for tenant in (tenant for tenant, count in salts.items() if count > MOST_SALTS):
-                self._latest[Scope(tenant)] = max(
-                    at for each, at in self._latest.items() if each.tenant == tenant
-                )
+        for tenant in {scope.tenant for scope in due}:
+            times = self._latest[tenant]
+            if Scope(tenant) in due:
+                times = {each: at for each, at in times.items() if each is None or at > times[None]}
+            if len(times) - (None in times) > MOST_SALTS:
+                times = {None: max(times.values())}
                 due.add(Scope(tenant))
-            self._drop_covered()
+            self._latest[tenant] = times
         return due
 
-    def encode(self) -> bytes:
+    def add(self, purge: Purge) -> set[Scope]:
+        """`merge` a purge that is new whatever its time says: a clock may be behind, or it is sent again."""
+        after = math.nextafter(self.latest(purge.scope), math.inf)
+        return self.merge([Purge(purge.scope, max(purge.at, after))])
+
+    def encode(self, header: bytes = HEADER) -> bytes:
         """The header, a hash of the records, and the records."""
-        rows = ((scope.tenant, scope.namespace or _ALL_NAMESPACES, at) for scope, at in self._latest.items())
-        records = b"".join(sorted(_RECORD.pack(*row) for row in rows))
-        return _HEADER + digest(records) + records
+        records = b"".join(
+            sorted(
+                _RECORD.pack(tenant, namespace or _ALL_NAMESPACES, at)
+                for tenant, times in self._latest.items()
+                for namespace, at in times.items()
+            )
+        )
+        return header + digest(records) + records
 
     @classmethod
-    def decode(cls, data: bytes) -> "PurgeLog":
-        """A damaged log is an empty one, which has every purge applied again."""
+    def parse(cls, data: bytes, header: bytes) -> "PurgeLog":
         records = data[STAMP_BYTES:]
-        if data[:STAMP_BYTES] != _HEADER + digest(records):
-            return cls()
+        if data[:STAMP_BYTES] != header + digest(records):
+            raise ValueError("the record of purges is damaged, or of another version")
         rows: Iterable[tuple[Key, Key, float]] = _RECORD.iter_unpack(records)
         return cls(
             Purge(Scope(tenant, None if root == _ALL_NAMESPACES else root), at) for tenant, root, at in rows
         )
 
-    def _drop_covered(self) -> None:
-        self._latest = {
-            scope: at
-            for scope, at in self._latest.items()
-            if scope.namespace is None or at > self._latest.get(Scope(scope.tenant), 0.0)
-        }
-
-
-STAMP_BYTES = len(_HEADER) + KEY_BYTES  # These leading bytes of an encoded log change whenever it does.
+    @classmethod
+    def decode(cls, data: bytes) -> "PurgeLog":
+        """A damaged log is an empty one, which has every purge applied again."""
+        try:
+            return cls.parse(data, HEADER)
+        except ValueError:
+            return cls()

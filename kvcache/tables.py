@@ -159,7 +159,7 @@ class BlockTable:
         """Returns the page that serves the block from now on: one that exists already is adopted."""
         terms, ledger, chain = self.terms, self.terms.ledger, self.terms.chain
         tree = ledger.trees[self.index]
-        page = tree.pages.get(chain.keys[block])
+        page = tree.find(chain.keys[block])
         if page is None:
             ledger.publish(
                 own, chain.keys[block], chain.parent_key(block), chain.blocks[block], computed=True
@@ -188,7 +188,7 @@ class BlockTable:
         tree, claim = ledger.trees[self.index], terms.wishes[block]
         parent, label = terms.chain.parent_key(block), terms.chain.encoded(block)[: tokens * TOKEN_BYTES]
         key = terms.chain.key_at(block * self.size + tokens)
-        if page := tree.pages.get(key):
+        if page := tree.find(key):
             terms.claims.claim([page], [claim], terms.order)
             self._claimed.append(page)
             ledger.touch(page)

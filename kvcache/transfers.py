@@ -1,5 +1,6 @@
 """Copies between tiers, as the plain data that the cache hands to whatever holds the bytes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -60,3 +61,6 @@ class Storage(Protocol):
         """Store a new retention for a page on disk."""
 
     def delete(self, header: PageHeader) -> None: ...
+
+    def after_writes(self, call: Callable[[], None]) -> None:
+        """Call this, from any thread, once every write and delete asked for so far has been tried."""

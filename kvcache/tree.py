@@ -39,6 +39,11 @@ class PageTree:
         self._on_reweigh = on_reweigh
         self._shards = shards
 
+    def find(self, key: Key) -> Page | None:
+        """The page that may be served under this key. `pages` also has purged ones, until they are swept."""
+        page = self.pages.get(key)
+        return None if page is None or page.holding.purged else page
+
     def add(self, page: Page) -> None:
         self.pages[page.key] = page
         page.needs = self.needed_by(page)
@@ -89,10 +94,14 @@ class PageTree:
         siblings = self.children(parent)
         index = bisect_left(siblings, tokens, key=_LABEL)
         best, most = None, 0
-        # In sorted order, the longest common prefix is with one of the two neighbours.
-        for page in siblings[max(0, index - 1) : index + 1]:
-            if (common := _common_tokens(page.label, tokens)) > most:
-                best, most = page, common
+        # In sorted order, the longest common prefix is with one of the two nearest that are not purged.
+        for side in (range(index - 1, -1, -1), range(index, len(siblings))):
+            for page in map(siblings.__getitem__, side):
+                if (common := _common_tokens(page.label, tokens)) <= most:
+                    break
+                if not page.purged:
+                    best, most = page, common
+                    break
         return best, most
 
     def previous_sibling(self, page: Page) -> Page | None:

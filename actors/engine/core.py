@@ -7,6 +7,7 @@ import secrets
 import threading
 import time
 from collections.abc import AsyncGenerator, Callable, Mapping
+from contextlib import ExitStack
 from itertools import count
 from typing import Any, TypeVar
 
@@ -59,23 +60,31 @@ class EngineCore:
     ) -> None:
         self._config = config
         self._tenants = list(shares or [""])
-        self._connector = load_connector(config.kv_cache.connector) if config.kv_cache.connector else None
-        self.checkpoint = Checkpoint.open(config.model, config.revision)
-        layout = ModelLayout.of(self.checkpoint, config)
-        if not layout.on_gpu:  # Refuse a quota before the wait for the weights.
-            plan_for_layout(config, layout, None, replicas_on_host)
-        elif config.ranks > 1 and launcher is ChildRank:
-            _check_gpus(config.ranks)
-        threads = max(1, usable_cpus() // (replicas_on_host * config.ranks))
-        self._runner = ModelRunner(self.checkpoint, config, threads=threads, launcher=launcher)
-        try:
-            self._start(replica_id, replicas_on_host, clustered, shares)
-        except BaseException:
-            self._runner.close()
-            raise
+        self._closing = threading.Lock()
+        # Should the start fail, all is given back, so that another in this process finds the disk tier free.
+        with ExitStack() as ranks, ExitStack() as stores:
+            self._connector = load_connector(config.kv_cache.connector) if config.kv_cache.connector else None
+            stores.callback(self._close_connector)
+            self.checkpoint = Checkpoint.open(config.model, config.revision)
+            layout = ModelLayout.of(self.checkpoint, config)
+            if not layout.on_gpu:  # Refuse a quota before the wait for the weights.
+                plan_for_layout(config, layout, None, replicas_on_host)
+            elif config.ranks > 1 and launcher is ChildRank:
+                _check_gpus(config.ranks)
+            threads = max(1, usable_cpus() // (replicas_on_host * config.ranks))
+            self._runner = ModelRunner(self.checkpoint, config, threads=threads, launcher=launcher)
+            ranks.callback(self._runner.close)
+            self._start(replica_id, replicas_on_host, clustered, shares, stores)
+            self._stores = stores.pop_all()
+            ranks.pop_all()
 
     def _start(
-        self, replica_id: str, replicas_on_host: int, clustered: bool, shares: Mapping[str, float] | None
+        self,
+        replica_id: str,
+        replicas_on_host: int,
+        clustered: bool,
+        shares: Mapping[str, float] | None,
+        stores: ExitStack,
     ) -> None:
         config, layout = self._config, self._runner.layout
         budget = step_tokens(config, layout)
@@ -104,6 +113,7 @@ class EngineCore:
             awake.set,
             self._runner.allocate(plan),
         )
+        stores.callback(self._storage.close)
         self._runner.attach(self._storage.memory.pages_with_scratch, min(plan.max_batch_size, budget))
         if self._connector:
             self._connector.worker.register(
@@ -133,11 +143,12 @@ class EngineCore:
         self._loop = EngineLoop(
             self._cache, self._scheduler, self._launch, self._clock, awake, self._report, overlaps
         )
-        self.purger = Purger(self._cache, self._scheduler, self._storage, self._loop.call, clustered)
+        self.purger = Purger(
+            self._cache, self._scheduler, self._storage.purge_records, self._loop.call, clustered, time.time()
+        )
         if crew := self._runner.crew:
             crew.serve(self._loop.refuse)
         self._loop.start()
-        self._closing = threading.Lock()
 
     async def stream(self, request: Request, *, fetched: range = range(0)) -> AsyncGenerator[Update, None]:
         """`fetched` are the blocks that were just imported from a peer, to be reported as such."""
@@ -208,11 +219,16 @@ class EngineCore:
             return
         try:
             if self._loop.stop(self._config.kv_cache.shutdown_flush_s, _LAST_STEP_S):
-                if self._connector:
-                    self._connector.worker.close()
-                self._storage.close()
+                self._stores.close()
         finally:
             self._runner.close()
+
+    def _close_connector(self) -> None:
+        try:
+            if self._connector:
+                self._connector.worker.close()
+        except Exception:  # It may never have been registered, and must not hide why the start failed.
+            logger.exception("The connector failed to close.")
 
     async def _ask(self, function: Callable[[], Result]) -> Result:
         result: Result = await asyncio.wrap_future(self._loop.call(function))

@@ -1,18 +1,35 @@
-"""Applies purges to one engine, and records them beside its disk tier once their files are gone."""
+"""Applies purges to one engine. Each is answered once it is recorded. Its pages are deleted later."""
 
 import asyncio
+import math
 import threading
-import time
+from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from typing import Any
+from contextlib import suppress
+from functools import partial
+from typing import Any, Protocol
 
 from actors.engine.scheduler import Scheduler
 from actors.requests import UnavailableError
 from kvcache import KvCacheManager
 from kvcache.keys import Scope
 from kvcache.purges import Purge, PurgeLog
-from kvcache.storage import TieredStorage
+
+_NO_RECORD = (
+    "the connector has begun the purge, but nothing would repeat it after a crash: "
+    "add a disk tier, or have the connector's purge return a future"
+)
+
+
+class Records(Protocol):
+    """See `kvcache.storage.purge_records`."""
+
+    def read(self) -> tuple[PurgeLog, list[Purge]]: ...
+
+    def accept(self, log: PurgeLog) -> Future[None]: ...
+
+    def finish(self, log: PurgeLog) -> Future[None]: ...
 
 
 class Purger:
@@ -22,69 +39,141 @@ class Purger:
         self,
         cache: KvCacheManager,
         scheduler: Scheduler,
-        storage: TieredStorage,
+        records: Records | None,
         call: Callable[[Callable[[], Any]], Future[Any]],
         clustered: bool,
+        started_at: float,
     ) -> None:
+        """`call` runs a function on the engine's thread. `started_at` is a Unix time."""
         self._cache = cache
         self._scheduler = scheduler
-        self._storage = storage
+        self._records = records
         self._call = call
+        self._started_at = started_at
+        self._asked: deque[tuple[Purge, Future[int]]] = deque()
+        self._sweeping = False
         self._lock = threading.Lock()  # For the log, which other threads read.
-        own, neighbours = storage.disk.read_purges() if storage.disk else (PurgeLog(), [])
-        self._log = scheduler.purges = own
-        self._started_at = time.time()
-        self._apply(neighbours, running=False)
+        finished, heard_of = records.read() if records else (PurgeLog(), [])
+        self._log = scheduler.purges = finished
+        self._catch_up(heard_of, running=False)
         # The cluster may know of purges that came while this replica was down.
         cache.embargo = clustered
+        if not clustered:
+            cache.purge_connector(dict(self._log))
 
     def known(self) -> PurgeLog:
         with self._lock:
-            return PurgeLog(self._log)
+            return self._log.copy()
 
     async def purge(self, purge: Purge) -> int:
-        """Returns how many pages were held, once their files have been deleted."""
-        return await self._run(lambda: self._apply([purge], running=True, also={purge.scope}))
+        return await asyncio.wrap_future(self.submit(purge))
+
+    def submit(self, purge: Purge) -> Future[int]:
+        """How many pages were held, once none can be hit and no crash can bring one back."""
+        answer: Future[int] = Future()
+        answer.set_running_or_notify_cancel()  # A caller that gives up does not undo it.
+        self._asked.append((purge, answer))
+        self._call(self._take_asked).add_done_callback(self._refuse_asked)
+        return answer
 
     async def reconcile(self, purges: list[Purge], *, first: bool) -> None:
         """Catch up with the cluster's record."""
+        news = self.known().news(purges)
+        if news or first:
+            await asyncio.wrap_future(self._call(partial(self.hear, news, first=first)))
 
-        def catch_up() -> tuple[int, Future[None]]:
-            if first:
-                self._apply([purge for purge in purges if purge.at < self._started_at], running=False)
-                # No replica may have lived to finish them there.
-                self._cache.purge_connector(dict(self.known()))
+    def hear(self, purges: list[Purge], *, first: bool) -> None:
+        """`reconcile`, on the engine's thread."""
+        if first:
+            self._catch_up([purge for purge in purges if purge.at < self._started_at], running=False)
+            # No replica may have lived to finish them there.
+            self._cache.purge_connector(dict(self._log))
             self._cache.embargo = False
-            return self._apply(purges, running=True)
+        self._catch_up(purges, running=True)
 
-        await self._run(catch_up)
-
-    async def _run(self, function: Callable[[], tuple[int, Future[None]]]) -> int:
-        pages, recorded = await asyncio.wrap_future(self._call(function))
-        await asyncio.shield(asyncio.wrap_future(recorded))
-        return int(pages)
-
-    def _apply(
-        self, purges: Iterable[Purge], *, running: bool, also: Iterable[Scope] = ()
-    ) -> tuple[int, Future[None]]:
+    def _take_asked(self) -> None:
+        """All that arrived during one step share a pass over the jobs, and a write of the record."""
+        asked = [self._asked.popleft() for _ in range(len(self._asked))]
+        if not asked:
+            return
         with self._lock:
-            scopes = self._log.merge(purges).union(also)
-        recorded: Future[None] = Future()
-        if not scopes:
-            recorded.set_result(None)
-            return 0, recorded
-        pages = self._scheduler.purge(scopes) if running else self._cache.forget(scopes)
-        log, disk = self.known(), self._storage.disk
+            scopes = {scope for purge, _ in asked for scope in self._log.add(purge)}
+        pages = [self._cache.forget(purge.scope) for purge, _ in asked]
+        in_connector = self._stop_storing(scopes)
+        on_disk = self._forget(scopes)
 
-        def record() -> None:
-            try:
-                if disk:
-                    disk.purge_foreign(scopes)
-                    disk.write_purges(log)
-            except OSError as error:
-                recorded.set_exception(UnavailableError(f"the disk tier could not be purged: {error}"))
-            else:
-                recorded.set_result(None)
+        def answer(failure: str | None) -> None:
+            for (_, future), count in zip(asked, pages, strict=True):
+                if failure is None:
+                    future.set_result(count)
+                else:
+                    future.set_exception(UnavailableError(failure))
 
-        self._storage.after_writes(record)
-        return pages, recorded
+        if on_disk is None and in_connector is None:
+            answer(_NO_RECORD)
+        else:
+            records = {"the disk tier": on_disk, "the connector": in_connector}
+            _when_recorded([(place, future) for place, future in records.items() if future], answer)
+
+    def _refuse_asked(self, call: Future[Any]) -> None:
+        if error := call.exception():  # The engine has stopped.
+            with suppress(IndexError):
+                while True:
+                    self._asked.popleft()[1].set_exception(error)
+
+    def _catch_up(self, purges: Iterable[Purge], *, running: bool) -> None:
+        """Purges from before this engine started concern neither its requests nor what peers now send."""
+        with self._lock:
+            scopes = self._log.merge(purges)
+        if scopes:
+            if running:
+                self._stop_storing(scopes)
+            self._forget(scopes)
+
+    def _stop_storing(self, scopes: set[Scope]) -> Future[None] | None:
+        """Requests that began before a purge finish, and leave nothing behind."""
+        scheduler = self._scheduler
+        for job in (*scheduler.running, *scheduler.preempted, *scheduler.waiting):
+            if job.policy.store and job.policy.owner.within(scopes):
+                job.stop_storing()
+        self._cache.stop_storing(scopes)
+        return self._cache.purge_connector(dict.fromkeys(scopes, math.inf))
+
+    def _forget(self, scopes: set[Scope]) -> Future[None] | None:
+        for scope in sorted(scopes, key=lambda scope: (scope.tenant, scope.namespace or b"")):
+            self._cache.forget(scope)
+        if self._records is None:
+            return None
+        log = self._log.copy()
+        if not self._sweeping:
+            self._finish_when_swept(log)
+        return self._records.accept(log)
+
+    def _finish_when_swept(self, log: PurgeLog) -> None:
+        def swept() -> None:
+            assert self._records is not None
+            self._records.finish(log)
+            self._sweeping = False
+            if self._log != log:  # More have come meanwhile.
+                self._finish_when_swept(self._log.copy())
+
+        self._sweeping = True
+        self._cache.after_purges(swept)
+
+
+def _when_recorded(records: list[tuple[str, Future[None]]], then: Callable[[str | None], None]) -> None:
+    """`then` gets the first failure, in words that a client may read."""
+    if not records:
+        then(None)
+        return
+    (place, future), *rest = records
+
+    def ended(_: Future[None]) -> None:
+        if future.cancelled():
+            then(f"{place} cannot record it: cancelled")
+        elif error := future.exception():
+            then(f"{place} cannot record it: {getattr(error, 'strerror', None) or type(error).__name__}")
+        else:
+            _when_recorded(rest, then)
+
+    future.add_done_callback(ended)

@@ -1,6 +1,7 @@
 """A simulated replica: a real cache, and an engine that prefills one request at a time in arrival order."""
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
@@ -61,6 +62,9 @@ class NoBytes:
 
     def delete(self, header: PageHeader) -> None:
         """There is no disk tier."""
+
+    def after_writes(self, call: Callable[[], None]) -> None:
+        call()
 
 
 class SimulatedReplica:

@@ -2,18 +2,13 @@
 
 import fcntl
 import os
-from collections.abc import Container
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
-from kvcache.keys import Scope
-from kvcache.purges import Purge, PurgeLog
 from kvcache.quota import MemoryPlan, file_bytes
-from kvcache.storage.files import MODEL_FOLDERS, PageFiles, files_in, model_folder_name, private_opener
+from kvcache.storage.files import PageFiles, every_file, files_in, model_folder_name
 from kvcache.transfers import PageHeader
-
-_PURGES = "purges"
 
 
 def _lock_folder(root: Path, fingerprint: str) -> tuple[Path, int]:
@@ -23,14 +18,28 @@ def _lock_folder(root: Path, fingerprint: str) -> tuple[Path, int]:
     for index in count():
         folder = warm[index] if index < len(warm) else root / str(index - len(warm))
         folder.mkdir(mode=0o700, exist_ok=True)
-        lock = os.open(folder / "lock", os.O_CREAT | os.O_RDWR | os.O_NOFOLLOW, 0o600)
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # It lapses when the process dies.
-        except BlockingIOError:
-            os.close(lock)
-        else:
+        if (lock := _try_lock(folder)) is not None:
             return folder, lock
     raise AssertionError
+
+
+def _try_lock(folder: Path) -> int | None:
+    lock = os.open(folder / "lock", os.O_CREAT | os.O_RDWR | os.O_NOFOLLOW, 0o600)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # It lapses when the process dies.
+    except OSError as error:
+        os.close(lock)
+        if isinstance(error, BlockingIOError):
+            return None
+        raise
+    return lock
+
+
+def is_held(folder: Path) -> bool:
+    """Whether a live process has this folder. It is let go at once, for a replica that may be starting."""
+    if (lock := _try_lock(folder)) is not None:
+        os.close(lock)
+    return lock is None
 
 
 class DiskFolder:
@@ -47,6 +56,7 @@ class DiskFolder:
         self.littered = False  # A file that should have been deleted may still be there.
         self._spare_bytes = quota_bytes
         # Other models' pages, newest first. They are kept for as long as this model leaves room for them.
+        # One that a purge has deleted stays listed, and its room comes back when its turn to go comes.
         self._foreign: list[tuple[float, int, Path]] = []
 
     def scan(self) -> list[PageHeader]:
@@ -62,14 +72,12 @@ class DiskFolder:
                 heads.append(head)
                 self._spare_bytes -= file_bytes(head.payload_bytes)
             else:
-                with suppress(OSError):
-                    path.unlink()
-        for folder in set(self.path.glob(MODEL_FOLDERS)) - {self.files.path}:
-            for path in files_in(folder):
-                with suppress(OSError):
-                    status = path.stat()
-                    self._foreign.append((status.st_mtime, status.st_size, path))
-                    self._spare_bytes -= status.st_size
+                self._unlink(path)
+        for path in every_file(self.path, but=self.files.path):
+            with suppress(OSError):
+                status = path.stat()
+                self._foreign.append((status.st_mtime, status.st_size, path))
+                self._spare_bytes -= status.st_size
         self._foreign.sort(reverse=True)
         self._shed_foreign(0)
         return [head.header for head in sorted(heads, key=lambda head: head.written_at)]
@@ -80,45 +88,19 @@ class DiskFolder:
         self._spare_bytes -= file_bytes(payload.nbytes)
 
     def delete(self, header: PageHeader) -> None:
-        path = self.files.path_of(header.group, header.key)
+        if self._unlink(self.files.path_of(header.group, header.key)):
+            self._spare_bytes += file_bytes(self._page_bytes[header.group])
+
+    def close(self) -> None:
+        os.close(self._lock)
+
+    def _unlink(self, path: Path) -> bool:
         try:
             path.unlink()
         except OSError as error:
             self.littered |= not isinstance(error, FileNotFoundError | NotADirectoryError)
-        else:
-            self._spare_bytes += file_bytes(self._page_bytes[header.group])
-
-    def purge_foreign(self, scopes: Container[Scope]) -> None:
-        kept = []
-        for entry in self._foreign:
-            with suppress(OSError):
-                if PageFiles.any_head(entry[2]).header.owner.within(scopes):
-                    entry[2].unlink()
-                    self._spare_bytes += entry[1]
-                    continue
-            kept.append(entry)
-        self._foreign = kept
-
-    def read_purges(self) -> tuple[PurgeLog, list[Purge]]:
-        """The purges that this folder has had, and those that the folders beside it have."""
-        logs = {}
-        for path in self.path.parent.glob(f"[0-9]*/{_PURGES}"):
-            with suppress(OSError):
-                logs[path.parent] = PurgeLog.decode(path.read_bytes())
-        return logs.pop(self.path, PurgeLog()), [purge for log in logs.values() for purge in log]
-
-    def write_purges(self, log: PurgeLog) -> None:
-        if self.littered:  # Left unrecorded, they are applied again at the next start.
-            raise OSError("a page file could not be deleted")
-        part = self.path / f"{_PURGES}.part"
-        with open(part, "wb", opener=private_opener) as file:
-            file.write(log.encode())
-            file.flush()
-            os.fsync(file.fileno())
-        part.replace(self.path / _PURGES)
-
-    def close(self) -> None:
-        os.close(self._lock)
+            return False
+        return True
 
     def _shed_foreign(self, wanted_bytes: int) -> None:
         while self._foreign and self._spare_bytes < wanted_bytes:

@@ -3,11 +3,11 @@
 import os
 import secrets
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from kvcache.keys import Key, digest
+from kvcache.keys import Key, Scope, digest
 from kvcache.quota import DISK_HEADER_BYTES
 from kvcache.storage import pagefile
 from kvcache.storage.pagefile import DamagedPageError, Head
@@ -24,6 +24,52 @@ def model_folder_name(fingerprint: str) -> str:
 def files_in(model_folder: Path) -> Iterator[Path]:
     for pattern in _FILES:
         yield from model_folder.glob(pattern)
+
+
+def every_file(folder: Path, but: Path | None = None) -> Iterator[Path]:
+    """The files of all models."""
+    for model_folder in folder.glob(MODEL_FOLDERS):
+        if model_folder != but:
+            yield from files_in(model_folder)
+
+
+def delete_pages(paths: Iterable[Path], until: Mapping[Scope, float]) -> None:
+    """Delete each scope's pages up to a Unix time. A failure is raised once the rest have been tried."""
+    failure = None
+    for path in paths:
+        try:
+            head = PageFiles.any_head(path)
+            owner = head.header.owner
+            if any(head.written_at <= until.get(each, 0.0) for each in (Scope(*owner), Scope(owner.tenant))):
+                path.unlink()
+        except (FileNotFoundError, DamagedPageError):
+            continue
+        except OSError as error:
+            failure = error
+    if failure:
+        raise failure
+
+
+def write_synced(path: Path, data: bytes) -> None:
+    with open(path, "wb", opener=private_opener) as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def sync_folder(path: Path) -> None:
+    """Make the names in it, and those that have gone, survive a loss of power."""
+    folder = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)
+
+
+def sync_deletions(folder: Path) -> None:
+    """Or a loss of power could bring back a page that a record says is gone."""
+    for each in folder.glob(f"{MODEL_FOLDERS}/??/"):
+        sync_folder(each)
 
 
 def private_opener(path: str, flags: int) -> int:

@@ -8,27 +8,32 @@ from queue import SimpleQueue
 
 logger = logging.getLogger(__name__)
 _QUIET_S = 60.0  # Between two log lines about failures.
+_PAGE_FAILURE = "A cache page could not be moved, and may have to be computed again"
 
 
 class Lane:
     """The threads are daemons, so that a hung disk cannot keep the process alive."""
 
-    def __init__(self, name: str, threads: int = 1) -> None:
+    def __init__(self, name: str, threads: int = 1, failure: str = _PAGE_FAILURE) -> None:
         self.calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._failure = failure
         self._quiet_until = 0.0
-        self._threads = [threading.Thread(target=self._run, name=name, daemon=True) for _ in range(threads)]
-        for thread in self._threads:
-            thread.start()
+        self._threads: list[threading.Thread] = []
+        try:
+            for _ in range(threads):
+                (thread := threading.Thread(target=self._run, name=name, daemon=True)).start()
+                self._threads.append(thread)
+        except BaseException:
+            self.close(time.monotonic() + 1)
+            raise
 
     def attempt(self, call: Callable[[], None]) -> None:
         try:
             call()
-        except Exception as error:  # Whatever went wrong, it costs pages and no more.
+        except Exception as error:  # The calls behind it must still run.
             if time.monotonic() >= self._quiet_until:
                 self._quiet_until = time.monotonic() + _QUIET_S
-                logger.warning(
-                    "A cache page could not be moved, and may have to be computed again: %s", error
-                )
+                logger.warning("%s: %s", self._failure, error)
 
     def close(self, deadline: float) -> bool:
         """Finish what is queued. False if that took past the deadline."""

@@ -1,5 +1,6 @@
 """A connector that keeps pages in a folder which several clusters share, such as a network volume."""
 
+import math
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -53,18 +54,21 @@ class SharedFolderConnector:
         self._purges: dict[Scope, _Due] = {}
         self._scan_queued = False
         self._retry_at = 0.0
+        self._lanes: list[Lane] = []  # Each hands work only to later ones.
 
     def register(self, layout: Layout) -> None:
         self._layout = layout
         self._copier = DeviceCopier(layout.pages[0].device)
         page_bytes = [group.page_bytes for group in layout.groups]
         self._volume = Volume(self._settings.path, layout.fingerprint, page_bytes, self._settings.max_size)
-        self._stager, self._writer = Lane("saltern-stage"), Lane("saltern-share")
-        self._readers = Lane("saltern-fetch", 4)
+        for name, threads in ("mark", 1), ("fetch", 4), ("stage", 1), ("share", 1):
+            self._lanes.append(Lane(f"saltern-{name}", threads))
+        self._marker, self._readers, self._stager, self._writer = self._lanes
+        self._scan()  # For the marks that a crash has left.
 
     def offer(self, wanted: Wanted) -> Future[int]:
         if self._purges and time.monotonic() > self._retry_at:
-            self.purge({})
+            self._scan()
         if wanted.owner.within(self._purges):
             wanted = wanted._replace(keys=[])
         return self._start(self._readers, lambda _: self._longest(wanted))
@@ -73,10 +77,21 @@ class SharedFolderConnector:
         pages = (page for group in groups for page in group.pages)
         return [page for page in pages if page.header.retention.priority >= self._settings.min_priority]
 
-    def purge(self, until: Mapping[Scope, float]) -> None:
+    def purge(self, until: Mapping[Scope, float]) -> Future[None]:
+        def mark(_: Future[None]) -> None:
+            try:
+                if new := [scope for scope, time_s in until.items() if time_s == math.inf]:
+                    self._volume.marks.add(new)
+            finally:
+                self._scan()
+
         with self._purging:
             for scope, time_s in until.items():
                 self._purges[scope] = _Due(max(time_s, self._purges.get(scope, _Due(0.0)).until))
+        return self._start(self._marker, mark)
+
+    def _scan(self) -> None:
+        with self._purging:
             if self._scan_queued:
                 return
             self._scan_queued = True
@@ -103,7 +118,7 @@ class SharedFolderConnector:
 
     def close(self) -> None:
         deadline = time.monotonic() + _CLOSE_S
-        for lane in (self._stager, self._writer, self._readers):
+        for lane in self._lanes:
             lane.close(deadline)
 
     def _start(self, lane: Lane, work: Callable[[Future[Any]], Any]) -> Future[Any]:
@@ -131,6 +146,10 @@ class SharedFolderConnector:
                 future.set_result(outcome)
 
     def _longest(self, wanted: Wanted) -> int:
+        if wanted.owner.within(self._volume.marks.read().values()):
+            if time.monotonic() > self._retry_at:  # Whoever made the mark may be gone.
+                self._scan()
+            return 0
         size, groups = self._layout.tokens_per_block, self._layout.groups
         known: dict[tuple[int, int], bool] = {}
 
@@ -179,7 +198,8 @@ class SharedFolderConnector:
 
     def _write(self, header: PageHeader, payload: memoryview) -> None:
         try:
-            self._volume.write(header, payload)
+            if not header.owner.within(self._purges):  # Another writer's scan may already have gone by.
+                self._volume.write(header, payload)
         finally:
             with self._slots:
                 self._unwritten_bytes -= payload.nbytes

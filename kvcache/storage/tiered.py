@@ -14,6 +14,7 @@ from kvcache.quota import MemoryPlan
 from kvcache.storage.disk import DiskFolder
 from kvcache.storage.lane import Lane
 from kvcache.storage.memory import PageMemory
+from kvcache.storage.purge_records import PurgeRecords
 from kvcache.tiers import Tier
 from kvcache.transfers import Copy, PageHeader, Transfer
 
@@ -50,9 +51,7 @@ class TieredStorage:
         self.pages = self.memory.device_pages  # By group: uint8 [slots, page_bytes].
         self.load_bytes_per_s: dict[Tier, float] = {}
         self.disk: DiskFolder | None = None
-        if Tier.DISK in plan.tiers:
-            assert config.disk_cache_path and config.disk_cache_size
-            self.disk = DiskFolder(config.disk_cache_path, fingerprint, plan, config.disk_cache_size)
+        self.purge_records: PurgeRecords | None = None
         self._page_bytes = [group.page_bytes for group in plan.groups]
         self._on_finished = on_finished
         self._lock = threading.Lock()
@@ -61,9 +60,20 @@ class TieredStorage:
         self._rewrites: dict[tuple[int, Key], tuple[PageHeader, float]] = {}
         # A disk that keeps up never has more outstanding than a write, a rewrite and a delete for each slot.
         self._most_backlog = 1024 + 3 * sum(pool.slots.get(Tier.DISK, 0) for pool in plan.pools)
-        self._copier = Lane("saltern-copy")
-        self._writer = Lane("saltern-write", int(self.disk is not None))
-        self._readers = Lane("saltern-read", _READERS if self.disk else 0)
+        self._workers: list[Lane | PurgeRecords] = []
+        try:
+            if Tier.DISK in plan.tiers:
+                assert config.disk_cache_path and config.disk_cache_size
+                self.disk = DiskFolder(config.disk_cache_path, fingerprint, plan, config.disk_cache_size)
+            self._writer = self._lane("saltern-write", int(self.disk is not None))
+            self._readers = self._lane("saltern-read", _READERS if self.disk else 0)
+            self._copier = self._lane("saltern-copy", 1)
+            if self.disk:
+                self.purge_records = PurgeRecords(self.disk)
+                self._workers.append(self.purge_records)
+        except BaseException:
+            self.close()
+            raise
 
     def scan(self) -> list[PageHeader]:
         """What an earlier run left on disk, for `KvCacheManager.restore`. Call it once, before any copy."""
@@ -118,10 +128,14 @@ class TieredStorage:
         for transfer in list(self._tasks):
             self.abandon(transfer)
         deadline = time.monotonic() + timeout_s
-        if all([lane.close(deadline) for lane in (self._writer, self._readers, self._copier)]):  # noqa: C419
+        if all([worker.close(deadline) for worker in self._workers]):  # noqa: C419
             self.memory.close()
             if self.disk:  # Otherwise keep the lock: the writer may wake up.
                 self.disk.close()
+
+    def _lane(self, name: str, threads: int) -> Lane:
+        self._workers.append(lane := Lane(name, threads))
+        return lane
 
     def _run(self, task: _Task, work: Callable[[_Task, list[int]], None], indexes: list[int]) -> None:
         try:

@@ -1,5 +1,6 @@
 """A folder of page files that several writers keep within one size, with no lock between them."""
 
+import math
 import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,8 +11,9 @@ from typing import NamedTuple
 from kvcache.keys import Key, Scope
 from kvcache.quota import file_bytes
 from kvcache.retention import Retention
-from kvcache.storage.files import MODEL_FOLDERS, PageFiles, files_in
+from kvcache.storage.files import MODEL_FOLDERS, PageFiles, delete_pages, every_file, files_in, sync_deletions
 from kvcache.storage.pagefile import DamagedPageError, Head
+from kvcache.storage.purge_marks import PurgeMarks
 from kvcache.transfers import PageHeader
 
 _SWEEPS_PER_FILL = 16
@@ -37,6 +39,7 @@ class Volume:
         if max_bytes < (least := sum(map(file_bytes, page_bytes))):
             raise ValueError(f"the connector's max_size is {max_bytes} bytes and it needs at least {least}")
         self.files = PageFiles(self._root, fingerprint, page_bytes)
+        self.marks = PurgeMarks(self._root)
         self._max_bytes = max_bytes
         self._allowance_bytes = 0
         self._refused: tuple[int, float] = (-1, 0.0)  # The priority that found no room, and until when.
@@ -69,22 +72,13 @@ class Volume:
             self.files.write(header, payload)
 
     def purge(self, until: Mapping[Scope, float]) -> None:
-        """Delete each scope's pages up to a Unix time. A failure is raised once the rest have been tried."""
-        failure = None
-        for path in (path for folder in self._root.glob(MODEL_FOLDERS) for path in files_in(folder)):
-            try:
-                head = PageFiles.any_head(path)
-                owner = head.header.owner
-                if any(
-                    head.written_at <= until.get(each, 0.0) for each in (Scope(*owner), Scope(owner.tenant))
-                ):
-                    path.unlink()
-            except (FileNotFoundError, DamagedPageError):
-                continue
-            except OSError as error:
-                failure = error
-        if failure:
-            raise failure
+        """Delete each scope's pages up to a Unix time, and all those that any writer has marked."""
+        marks = self.marks.read()
+        if marks or until:
+            delete_pages(every_file(self._root), {**until, **dict.fromkeys(marks.values(), math.inf)})
+        if marks:
+            sync_deletions(self._root)
+            self.marks.remove(marks)
 
     def _list(self) -> Iterator[_File]:
         for folder in self._root.glob(MODEL_FOLDERS):

@@ -36,6 +36,7 @@ def audit(cache, leases, storage):
             if tier is Tier.DEVICE:
                 assert pool.in_use == sum(page.locks > 0 for page in own) <= pool.total
     for tree in ledger.trees:
+        assert all(page in page.holding.pages for page in tree.pages.values()), "a purge would miss a page"
         _audit_tree(tree)
     if Tier.DISK in ledger.pools:
         assert len(storage.files) <= sum(pool.total for pool in ledger.pools[Tier.DISK])

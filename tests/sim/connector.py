@@ -12,8 +12,15 @@ class FakeConnector:
     def __init__(self, plan, storage):
         self.scheduler = self.worker = self
         self.plan, self.storage, self.rng = plan, storage, storage.rng
-        self.store = {}  # (group, key) -> (header, contents)
+        self.now = 0.0
+        self.keeps_record = False  # Whether its `purge` returns a future.
+        self.store = {}  # (group, key) -> (header, contents, when it was saved)
+        self.undeleted = {}  # Purged pages, which a crash brings back.
+        self.purged_at = {}  # By scope. Saves that had begun by then store nothing.
         self.pending = {}  # Future -> [turns left, or None while it hangs; the work]
+
+    def crash(self):
+        self.store, self.undeleted, self.pending = self.undeleted | self.store, {}, {}
 
     def turn(self):
         for future, entry in list(self.pending.items()):
@@ -49,7 +56,15 @@ class FakeConnector:
         return [page for group in groups for page in group.pages]
 
     def purge(self, until):
-        self.store = {name: page for name, page in self.store.items() if not page[0].owner.within(until)}
+        def record():
+            self.undeleted = {
+                name: page for name, page in self.undeleted.items() if not _covered(page, until)
+            }
+
+        self.purged_at |= {scope: min(time, self.now) for scope, time in until.items()}
+        self.undeleted |= {name: page for name, page in self.store.items() if _covered(page, until)}
+        self.store = {name: page for name, page in self.store.items() if not _covered(page, until)}
+        return self._later(record, hangs=False) if self.keeps_record else None
 
     def load(self, pages):
         def fill():
@@ -63,9 +78,13 @@ class FakeConnector:
         return self._later(fill)
 
     def save(self, pages):
+        began = self.now
+
         def keep():
             for header, _, slot in pages:
-                self.store[header[:2]] = header, list(self.storage.page(header.group, slot))
+                page = header, list(self.storage.page(header.group, slot)), began
+                if not _covered(page, self.purged_at):
+                    self.store[header[:2]] = page
 
         return self._later(keep)
 
@@ -75,12 +94,16 @@ class FakeConnector:
     def _fails(self):
         return self.rng.random() < self.storage.failure_rate / 2
 
-    def _later(self, work):
+    def _later(self, work, hangs=True):
         if self._fails():
             raise OSError("the store is down")
-        hangs = self.rng.random() < self.storage.hang_rate
+        hangs &= self.rng.random() < self.storage.hang_rate
         self.pending[future := Future()] = [
             None if hangs else self.rng.randint(0, self.storage.most_turns),
             work,
         ]
         return future
+
+
+def _covered(page, until):
+    return any(page[0].owner.within({scope}) and page[2] <= time for scope, time in until.items())

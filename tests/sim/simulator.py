@@ -15,6 +15,7 @@ from kvcache.keys import Scope
 from tests.sim.audit import EventReader, audit
 from tests.sim.connector import FakeConnector
 from tests.sim.model import VOCAB, PagedModel
+from tests.sim.purges import Purges
 from tests.sim.storage import FakeStorage
 from tests.sim.workload import Workload, answer, random_cache
 
@@ -36,6 +37,9 @@ class Simulation:
         self.overlaps = seed % 2 == 1
         self.seen = Counter()
         self.now = 0.0
+        self.purges = Purges(
+            self.plan, self.storage, self.connector, random.Random(f"purges {seed}"), self.seen
+        )
         self.boot()
 
     def boot(self):
@@ -50,18 +54,19 @@ class Simulation:
             connector=self.connector,
         )
         self.intake = Intake(self.cache, "model", VOCAB, self.budget)
-        self.purged = {}  # The scopes that no request has used since their purge.
-        if self.connector:
-            self.connector.pending.clear()
         self.scheduler = Scheduler(self.cache, Limits(self.budget, 12, self.config.enable_block_reuse), "sim")
         self.reader, self.open, self.poisoned, self.exports = EventReader(), {}, set(), []
         self.ahead, self.results = None, []
-        self.storage.flights.clear()
-        self.storage.files = {name: file for name, file in self.storage.files.items() if file[0].public}
         self.cache.advance(self.now)
         if self.storage.files:
             self.seen["restored"] += 1
             self.cache.restore([header for header, _ in self.storage.files.values()])
+        self.purges.boot(self.cache, self.scheduler, self.now)
+
+    def crash(self):
+        self.seen += self.scheduler.counters + Counter(self.cache.counters)
+        self.purges.crash()
+        self.boot()
 
     def run(self):
         rng, storage = self.rng, self.storage
@@ -95,8 +100,7 @@ class Simulation:
                 self.seen[type(refusal).__name__] += 1
                 continue
             self.open[job] = request, Update()
-            owner = request.cache.owner
-            self.purged = {scope: None for scope in self.purged if not owner.within({scope})}
+            self.purges.submitted(request)
             if self.rng.random() < 0.02:
                 self.poisoned.add(job)
 
@@ -105,6 +109,7 @@ class Simulation:
         policy = self.workload.policy()
         chain = policy.chain("model", self.plan.tokens_per_block, rng.choice(self.workload.history))
         keys = chain.keys
+        self.purges.check_match(chain)
         if roll < 0.05 and self.open:
             job = rng.choice(list(self.open))
             self.scheduler.cancel(job)
@@ -122,16 +127,17 @@ class Simulation:
             self.cache.flush()
         elif roll < 0.22:
             scope = Scope(policy.owner.tenant, rng.choice([None, policy.owner.namespace]))
-            self.seen["purged pages"] += self.scheduler.purge({scope})
-            self.purged[scope] = None
-        elif roll < 0.225:
-            self.seen += self.scheduler.counters + Counter(self.cache.counters)
-            self.boot()
+            self.purges.purge(scope, self.now)
+        self.purges.meddle(self.now)
+        if 0.22 <= roll < 0.225 or self.purges.crash_is_due():
+            self.crash()
 
     def turn(self):
         self.now += TURN_S
         if self.connector:
+            self.connector.now = self.now
             self.connector.turn()
+        self.purges.turn()
         self.cache.advance(self.now)
         if batch := self.ahead or self.launch(self.scheduler.plan()):
             self.ahead = self.launch(self.scheduler.plan_ahead(batch)) if self.overlaps else None
@@ -146,9 +152,7 @@ class Simulation:
         leases.update(self.ahead.leases if self.ahead else ())
         audit(self.cache, leases, self.storage)
         self.reader.check(self.cache)
-        for scope in self.purged:
-            pages = [page for tree in self.cache._ledger.trees for page in tree.pages.values()]
-            assert not any(page.owner.within({scope}) for page in pages), "a purged page came back"
+        self.purges.check()
 
     def launch(self, batch):
         """A runner takes what it needs of a step at once, and computes it at any time until it ends."""

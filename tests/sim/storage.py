@@ -2,7 +2,7 @@
 
 import random
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from kvcache import Tier
 from kvcache.transfers import Transfer
@@ -10,11 +10,12 @@ from kvcache.transfers import Transfer
 GARBAGE = (-1, -1)
 
 
-@dataclass
+@dataclass(eq=False)
 class Flight:
     transfer: Transfer
     turns_left: int
     hangs: bool
+    deleted: set = field(default_factory=set)  # The files that were deleted after it began.
 
 
 class FakeStorage:
@@ -25,6 +26,9 @@ class FakeStorage:
         self.most_turns = 0
         self.failure_rate = self.hang_rate = 0.0
         self.files = {}  # (group, key) -> (header, contents)
+        self.lags = False  # Whether a delete takes until `catch_up` to reach the disk.
+        self.undeleted = {}  # The files that a crash may bring back.
+        self.waiting = []  # For `after_writes`: the flights that were under way, and the call.
         self.flights = []
         self.seen = Counter()
         self._plan = plan
@@ -61,6 +65,8 @@ class FakeStorage:
             for index, copy in enumerate(flight.transfer.copies):
                 if (fails and (self.failure_rate == 1 or self.rng.random() < 0.5)) or not self._copy(copy):
                     flight.transfer.failed.add(index)
+                elif copy.target is Tier.DISK and copy.header[:2] in flight.deleted:
+                    self.delete(copy.header)
         return [flight.transfer for flight in ended]
 
     def rewrite(self, header):
@@ -68,7 +74,27 @@ class FakeStorage:
             self.files[header.group, header.key] = header, file[1]
 
     def delete(self, header):
-        self.files.pop((header.group, header.key), None)
+        if (file := self.files.pop(header[:2], None)) and self.lags:
+            self.undeleted[header[:2]] = file
+        for flight in self.flights:  # One thread writes and deletes, in order.
+            flight.deleted.add(header[:2])
+
+    def after_writes(self, call):
+        if self.lags:
+            self.waiting.append((list(self.flights), call))
+        else:
+            call()
+
+    def catch_up(self, rng):
+        if (self.undeleted or self.waiting) and rng.random() < 0.4:
+            self.undeleted.clear()
+            while self.waiting and not any(flight in self.flights for flight in self.waiting[0][0]):
+                self.waiting.pop(0)[1]()
+
+    def crash(self, rng):
+        back = {name: file for name, file in self.undeleted.items() if rng.random() < 0.7}
+        self.files = {name: file for name, file in (back | self.files).items() if file[0].public}
+        self.flights, self.waiting, self.undeleted = [], [], {}
 
     def _garbage(self):
         return [GARBAGE] * self._plan.tokens_per_block

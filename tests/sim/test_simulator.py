@@ -1,9 +1,11 @@
 import pytest
 
-from kvcache import keys
+from actors.engine import purging
+from kvcache import KvCacheManager, keys
 from kvcache.lease import Lease
 from kvcache.ledger import Ledger
 from kvcache.offload import Offloader
+from kvcache.purges import PurgeLog
 from kvcache.tables import BlockTable
 from tests.sim import simulator
 from tests.sim.simulator import simulate
@@ -13,6 +15,7 @@ RARE_PATHS = [
     *("tokens ahead", "wasted_tokens"),
     *("QueueFullError", "InvalidRequestError", "turned away"),
     *("preemptions", "recomputes", "lost_pages", "page copies", "restored", "purged pages"),
+    *("purges answered", "purges refused", "crashes in mid-purge"),
     *("copy_errors", "copy_timeouts", "disk_errors", "connector_errors", "connector loads"),
     *(
         "device to host",
@@ -82,6 +85,24 @@ def test_it_catches_a_release_that_does_not_wait_for_the_step_ahead(monkeypatch)
     monkeypatch.setattr(Lease, "release", early)
     with pytest.raises(AssertionError):
         simulate(range(1, 100, 2))
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "bug"),
+    [
+        pytest.param(purging, "_when_recorded", lambda _, then: then(None), id="answered before its record"),
+        pytest.param(
+            KvCacheManager, "after_purges", lambda _, then: then(), id="finished before its deletes"
+        ),
+        pytest.param(
+            PurgeLog, "add", lambda log, purge: log.merge([purge]) | {purge.scope}, id="taken for an old one"
+        ),
+    ],
+)
+def test_it_catches_a_purge_that_a_crash_undoes(monkeypatch, owner, name, bug):
+    monkeypatch.setattr(owner, name, bug)
+    with pytest.raises(AssertionError, match="a purged page came back"):
+        simulate(range(300))
 
 
 def test_it_catches_a_leaked_slot(monkeypatch):

@@ -170,9 +170,11 @@ def test_a_purge_is_not_recorded_while_one_of_its_files_is_left(tmp_path):
     file_of(cache, 0).unlink()
     file_of(cache, 0).mkdir()  # It cannot be unlinked.
     cache.cache.purge({Scope(tenant_key(""))})
-    cache.close()
+    cache.rest()
+    cache.storage.after_writes((tried := threading.Event()).set)
+    assert tried.wait(20)
     with pytest.raises(OSError, match="could not be deleted"):
-        cache.storage.disk.write_purges(PurgeLog())
+        cache.storage.purge_records.finish(PurgeLog()).result()
 
 
 def test_a_full_disk_costs_hits_and_no_request(tmp_path, monkeypatch):
