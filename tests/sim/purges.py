@@ -14,7 +14,8 @@ class FakeRecords:
 
     def __init__(self, storage, rng):
         self.storage, self.rng = storage, rng
-        self.files = {header: PurgeLog().encode(header) for header in (HEADER, ACCEPTED_HEADER)}
+        past = PurgeLog(Purge(Scope.of(tenant), 0.002) for tenant in rng.choice(["", "ab"]))
+        self.files = {header: past.encode(header) for header in (HEADER, ACCEPTED_HEADER)}
         self.writes = {header: [] for header in self.files}
 
     def read(self):
@@ -70,22 +71,23 @@ class Purges:
         cache._sweeper.pages_per_sweep = self.rng.choice([1, 3, 100])
         self.purger = Purger(cache, scheduler, self.records, _call_now, clustered=False, started_at=now)
         self.check()
+        for _, names in self.open if self.connector else ():
+            assert names.isdisjoint(self.connector.store), "a purged page came back"
 
     @property
     def unfinished(self):
         writing = self.records is not None and any(self.records.writes.values())
         return writing or self.cache._sweeper.busy or not all(answer.done() for answer, _ in self.open)
 
-    def crash_is_due(self):
-        return bool(self.open) and self.unfinished and self.rng.random() < 0.08
+    @property
+    def stored(self):
+        """The pages that could outlive a crash."""
+        return [*self.storage.files.values(), *(self.connector.store.values() if self.connector else ())]
 
-    def meddle(self, now):
-        """Aim at pages that could outlive a crash, which a purge of a random scope seldom finds."""
-        stored = self.storage.files or (self.connector and self.connector.store)
-        if stored and self.rng.random() < 0.02:
-            owner = self.rng.choice(list(stored.values()))[0].owner
-            if owner.tenant != PUBLIC_TENANT:
-                self.purge(Scope(owner.tenant, self.rng.choice([None, owner.namespace])), now)
+    def purge_something_stored(self, now):
+        if owners := [page[0].owner for page in self.stored if page[0].owner.tenant != PUBLIC_TENANT]:
+            owner = self.rng.choice(owners)
+            self.purge(Scope(owner.tenant, self.rng.choice([None, owner.namespace])), now)
 
     def purge(self, scope, now):
         self.check()

@@ -86,7 +86,24 @@ class Simulation:
         assert not self.cache.busy, "the cache never came to rest"
         for usage in self.cache.usage().values():
             assert usage.free + usage.evictable == usage.total, "slots never came back"
+        self.purge_and_crash()
         return self.tally()
+
+    def purge_and_crash(self):
+        """A crash is too rare above to meet a purge often, so each seed ends by aiming one at the other."""
+        purges, rng = self.purges, self.purges.rng
+        if not purges.stored:
+            return
+        self.storage.failure_rate = rng.choice([0, 0, 0.3])
+        for _ in range(2):
+            purges.purge_something_stored(self.now)
+            for _ in range(rng.randint(0, 9)):
+                if (roll := rng.random()) < 0.15:
+                    self.submit()
+                elif roll < 0.25:
+                    purges.purge_something_stored(self.now)
+                self.turn()
+            self.crash()
 
     def tally(self):
         return self.seen + self.storage.seen + self.scheduler.counters + Counter(self.cache.counters)
@@ -128,8 +145,7 @@ class Simulation:
         elif roll < 0.22:
             scope = Scope(policy.owner.tenant, rng.choice([None, policy.owner.namespace]))
             self.purges.purge(scope, self.now)
-        self.purges.meddle(self.now)
-        if 0.22 <= roll < 0.225 or self.purges.crash_is_due():
+        elif roll < 0.225:
             self.crash()
 
     def turn(self):

@@ -8,7 +8,7 @@ import pytest
 import torch
 from xxhash import xxh3_64_digest, xxh3_128_digest
 
-from kvcache.keys import Scope, digest, namespace_key, tenant_key
+from kvcache.keys import Owner, Scope, digest, namespace_key, tenant_key
 from kvcache.purges import PurgeLog
 from kvcache.storage.files import PageFiles
 from tests.model.storage.rig import FILE_BYTES, RealCache, page_files
@@ -175,6 +175,23 @@ def test_a_purge_is_not_recorded_while_one_of_its_files_is_left(tmp_path):
     assert tried.wait(20)
     with pytest.raises(OSError, match="could not be deleted"):
         cache.storage.purge_records.finish(PurgeLog()).result()
+
+
+@pytest.mark.parametrize("filed_under_its_root", [False, True])  # As a3444b0 did.
+def test_a_library_users_purge_of_a_salt_reaches_the_files_of_an_earlier_run(tmp_path, filed_under_its_root):
+    first = RealCache(tmp_path, device=8)
+    chains = [first.chain(P, salt, "a") for salt in "xy"]
+    for chain in chains:
+        owner = Owner(tenant_key("a"), bytes(chain.root)) if filed_under_its_root else None
+        lease = first.cache.acquire(first.cache.match(chain), tenant="a", owner=owner)
+        first.compute(first.ready(lease), len(P)).release()
+    first.close()
+    second = RealCache(tmp_path)
+    assert second.cache.purge({Scope.of("a", chains[0].root)}) == 3
+    second.storage.close()
+    assert len(page_files(tmp_path)) == 3
+    third = RealCache(tmp_path)
+    assert [third.cache.match(chain).tokens for chain in chains] == [0, 12]
 
 
 def test_a_full_disk_costs_hits_and_no_request(tmp_path, monkeypatch):

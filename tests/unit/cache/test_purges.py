@@ -1,7 +1,10 @@
-from kvcache import purges
-from kvcache.keys import Scope, tenant_key
+import pytest
+
+from kvcache import StateGroup, Tier, WindowGroup, purges
+from kvcache.keys import Owner, Scope, tenant_key
+from kvcache.ledger import Ledger
 from kvcache.purges import Purge, PurgeLog
-from tests.unit.cache.harness import Harness, run_of
+from tests.unit.cache.harness import FULL, Harness, at, run_of
 
 A, B = b"a" * 16, b"b" * 16
 
@@ -49,3 +52,84 @@ def test_under_an_embargo_nothing_is_served_from_disk():
     assert len(cache.cache.export_pages(cache.chain(prompt).keys).result) == 0
     cache.cache.embargo = False
     assert cache.matched(prompt) == 12
+
+
+@pytest.mark.parametrize("groups", [(FULL,), (WindowGroup("window", 8, 6),), (StateGroup("state", 8),)])
+def test_a_page_that_waits_to_be_swept_is_served_in_no_way_and_can_be_stored_again(groups):
+    harness, prompt = Harness(device=12, groups=groups), [*run_of(3), 7, 7]
+    cache, keys = harness.cache, harness.chain(prompt, tenant="a").keys
+
+    def served():
+        export = cache.export_pages(keys)
+        return [
+            *(harness.matched(tokens, tenant="a") for tokens in (prompt, [*prompt, 1], [0, 1, 99])),
+            len(cache.lookup(keys)),
+            cache.prefetch(keys),
+            not export.done,
+            len(cache.chains_above(35)),
+        ]
+
+    harness.store(prompt, at(80), tenant="a")
+    before = served()
+    harness.wait()
+    assert before[0] == 14 and cache.forget(Scope.of("a")) > 0
+    assert not any(served()) and cache.usage()[Tier.DEVICE].free < 12
+    harness.store(prompt, at(80), tenant="a")
+    while cache.busy:
+        harness.wait()
+    assert served() == before
+
+
+def test_a_purged_sibling_does_not_hide_a_later_page_from_a_partial_match():
+    harness = Harness()
+    harness.store([1, 2, 3, 4])
+    harness.cache.forget(Scope.of(""))
+    harness.store([1, 2, 9, 9])
+    assert harness.matched([1, 2, 3, 0]) == 2
+
+
+def test_a_purge_visits_no_page_and_each_step_frees_a_few_as_fast_as_the_disk_deletes(monkeypatch):
+    harness = Harness(device=1100, disk=1100)
+    harness.store(run_of(1000), tenant="a")
+    harness.store(run_of(10), tenant="b")
+    cache, storage, forgotten, forget = harness.cache, harness.storage, [], Ledger.forget
+    cache.flush()
+    while cache.busy:
+        harness.wait()
+    monkeypatch.setattr(Ledger, "forget", lambda ledger, page: forgotten.append(page) or forget(ledger, page))
+    storage.lags = True
+    assert (cache.forget(Scope.of("a")), forgotten) == (1000, [])
+    for _ in range(3):
+        harness.wait()
+    assert len(forgotten) == 128
+    while cache.busy:
+        before = len(forgotten)
+        storage.catch_up(storage.rng)
+        harness.wait()
+        assert len(forgotten) - before <= 128
+    assert (len(storage.files), harness.matched(run_of(10), tenant="b")) == (10, 40)
+
+
+@pytest.mark.parametrize(
+    "scope_of",
+    [
+        lambda root: Scope.of("a", root),
+        lambda root: Scope(tenant_key("a"), root),
+        lambda root: Scope(*Owner.of("a", "x")),
+    ],
+)
+@pytest.mark.parametrize("told", [{"tenant": "a"}, {}])
+def test_a_purge_of_a_salt_finds_what_a_library_user_stored_under_it(scope_of, told):
+    harness, prompt = Harness(), run_of(2)
+    cache, chains = harness.cache, [harness.chain(prompt, salt, "a") for salt in "xy"]
+    for chain in chains:
+        harness.compute(harness.ready(cache.acquire(cache.match(chain), **told)), 8).release()
+    assert cache.purge({scope_of(chains[0].root)}) == 2
+    assert [cache.match(chain).tokens for chain in chains] == [0, 8]
+
+
+def test_a_scope_names_a_tenant_that_only_acquire_was_told():
+    harness = Harness()
+    cache, chain = harness.cache, harness.chain(run_of(2), "x")
+    harness.compute(harness.ready(cache.acquire(cache.match(chain), tenant="a")), 8).release()
+    assert [cache.purge({Scope.of(tenant, chain.root)}) for tenant in "ba"] == [0, 2]
