@@ -2,28 +2,60 @@
 
 import asyncio
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 
 from actors.requests import UnavailableError
-from cluster.ingress.roster import Roster
+from cluster.ingress.roster import Answers, Roster
 from kvcache.keys import Scope
-from kvcache.purges import Purge, PurgeLog
+from kvcache.purges import Purge
 from router.index import IndexStore
 from router.outage import CALL_TIMEOUT_S
 
+_GATHER_S = 0.05  # A write to the index takes its whole record apart, so a flood of purges shares them.
+
+
+class ClusterPurger:
+    def __init__(self, roster: Roster, index: IndexStore, *, outlives_replicas: bool) -> None:
+        """`outlives_replicas`: whether a disk tier or a connector keeps pages when their replica dies."""
+        self._roster = roster
+        self._index = index
+        self._outlives_replicas = outlives_replicas
+        self._untold: list[Purge] = []
+        self._telling = asyncio.Lock()
+
+    async def purge(self, scope: Scope) -> dict[str, int]:
+        """The pages that each replica held. Even if this raises, the purge goes on wherever it has got to."""
+        roster, purge = self._roster, Purge(scope, time.time())
+        first = await self._ask(asked := roster.handle.replicas(), purge)
+        await self._tell_index(purge)
+        # One that has just started may have read the index before that.
+        later = await self._ask(set(roster.handle.replicas()).difference(asked), purge)
+        failures = first.failures | later.failures
+        if not self._outlives_replicas:  # No request reaches one that Serve has dropped meanwhile.
+            failures = {name: failures[name] for name in roster.handle.replicas() if name in failures}
+        pages: dict[str, int] = Answers(first.values | later.values, failures).whole("the purge")
+        if self._outlives_replicas and len(pages) < (wanted := max(1, await roster.wanted())):
+            raise UnavailableError(
+                f"the purge reached {len(pages)} of {wanted} replicas, and the others may have left pages "
+                "on disk; send it again when they are back"
+            )
+        return pages
+
+    async def _ask(self, replicas: Iterable[str], purge: Purge) -> Answers:
+        return await self._roster.ask(replicas, "purge", purge, caller=purge.scope.tenant.hex())
+
+    async def _tell_index(self, purge: Purge) -> None:
+        """For the replicas that are starting or draining. No answer rests on it, since a crash loses it."""
+        self._untold.append(purge)
+        async with self._telling:
+            if purge in self._untold:
+                await asyncio.sleep(_GATHER_S)
+                purges, self._untold = self._untold, []
+                with suppress(Exception):  # The replicas hand them to the index when that is back.
+                    async with asyncio.timeout(CALL_TIMEOUT_S):
+                        await self._index.purges(purges, b"")
+
 
 async def purge_everywhere(scope: Scope, roster: Roster, index: IndexStore) -> dict[str, int]:
-    """The pages forgotten, by the replicas that answered. The others learn of it from the index."""
-    at, recorded = time.time(), False
-    with suppress(Exception):  # Another ingress's clock may be ahead, and this purge must count as later.
-        async with asyncio.timeout(CALL_TIMEOUT_S):
-            at = max(at, PurgeLog((await index.purges([], b""))[1] or ()).latest(scope) + 0.001)
-    replicas = roster.handle.replicas()
-    pages: dict[str, int] = (await roster.ask(replicas, "purge", Purge(scope, at))).values
-    with suppress(Exception):  # The replicas hand it to the index when that is back.
-        async with asyncio.timeout(CALL_TIMEOUT_S):
-            await index.purges([Purge(scope, at)], b"")
-        recorded = True
-    if not recorded and (not pages or len(pages) < len(replicas)):
-        raise UnavailableError("the purge reached neither the index nor every replica; send it again")
-    return pages
+    return await ClusterPurger(roster, index, outlives_replicas=True).purge(scope)

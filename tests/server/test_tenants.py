@@ -2,6 +2,7 @@
 
 import os
 import signal
+from contextlib import suppress
 
 import httpx
 import pytest
@@ -39,7 +40,8 @@ def cluster(start_server, tiny_model, folder):
             "disk_cache_size": "1MiB",
             "connector": {"import_path": "kvcache.storage:SharedFolderConnector", "args": shared},
         },
-        environment={f"KEY_{name.upper()}": key for name, key in KEYS.items()}
+        environment=os.environ
+        | {f"KEY_{name.upper()}": key for name, key in KEYS.items()}
         | {"SALTERN_ADMIN_KEY": ADMIN_KEY},
     ) as running:
         yield running
@@ -153,12 +155,25 @@ def test_a_purge_of_a_tenant_reaches_every_tier_the_connector_and_a_replica_that
     assert all(files_of(folder / place, "a") for place in ("disk/0", "disk/1", "shared"))
     victim, replica = admin.replicas().popitem()
     os.kill(replica["pid"], signal.SIGKILL)
-    assert len(client.post("/v1/cache/purge", {"all": True})["replicas"]) == 1
+    # Its disk has no record of the purge, so nothing is promised. The others still carry it out.
+    assert client.http.post("/v1/cache/purge", json={"all": True}).status_code == 503
     admin.await_replicas(2, without=[victim])
     assert [client.lookup(tokens) for tokens in prompts] == [{}] * len(prompts)
     eventually(lambda: not files_of(folder / "disk", "a"))
     eventually(lambda: not files_of(folder / "shared", "a"))
+    assert len(client.post("/v1/cache/purge", {"all": True})["replicas"]) == 2
     assert tenants["ab"].complete(kept).cached == 4 * BLOCK
+
+
+def test_a_purge_is_refused_while_a_replica_that_does_not_answer_may_hold_its_pages(tenants, admin):
+    client, (victim, replica) = tenants["a"], admin.replicas().popitem()
+    os.kill(replica["pid"], signal.SIGSTOP)
+    try:
+        refusal = client.http.post("/v1/cache/purge", json={"cache_salt": "x"})
+    finally:
+        with suppress(ProcessLookupError):  # It may have been taken for frozen, and ended.
+            os.kill(replica["pid"], signal.SIGCONT)
+    assert (refusal.status_code, f"replica {victim} (no answer)" in refusal.text) == (503, True)
 
 
 @pytest.mark.parametrize(
