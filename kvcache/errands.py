@@ -194,6 +194,13 @@ class Errands:
             if page.public and page.disk_slot == NO_SLOT and self._offloader.worth_keeping(page)
         ]
         pages.sort(key=lambda page: (page.effective, page.stamp), reverse=True)
+        being_saved = [page for page in pages if page.busy]  # By a connector, which may hang.
+        yield from self._back_up(pages)
+        while any(page.busy for page in being_saved):
+            yield
+        yield from self._back_up(being_saved)
+
+    def _back_up(self, pages: list[Page]) -> Steps[None]:
         batch = max(1, _FLUSH_BYTES // max(group.page_bytes for group in self._plan.groups))
         for start in range(0, len(pages), batch):
             if not self._carrier.accepts(Tier.DISK):

@@ -143,3 +143,14 @@ def test_a_capacity_only_connector_gets_the_layout_and_moves_nothing():
     with Engine(kv_cache=kv_cache) as engine:
         engine.generate("Once upon a time " * 8, max_tokens=2)
     assert [tuple(pages.shape) for pages in CapacityOnly.layouts[0].pages] == [(16, 737_280)]
+
+
+def test_a_flush_also_writes_the_pages_that_the_connector_is_still_reading(tmp_path):
+    connector = SharedFolderConnector(path=tmp_path / "shared", max_size="1MiB")
+    cache = RealCache(tmp_path / "disk", connector=connector)
+    cache.connector._stager.calls.put((resume := threading.Event()).wait)
+    cache.store(P)
+    cache.cache.flush()
+    resume.set()
+    cache.close(flush=False)
+    assert len(page_files(tmp_path / "disk")) == 3
