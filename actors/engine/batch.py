@@ -5,7 +5,7 @@ from typing import NamedTuple
 from actors.engine.job import Job
 from actors.engine.strand import Strand
 from actors.step import Step
-from kvcache import Lease
+from kvcache import Lease, PageLostError
 
 
 class Piece(NamedTuple):
@@ -33,42 +33,45 @@ class Batch(NamedTuple):
         return cls(pieces, leases, Step(spans, copies), total)
 
 
-def pieces_ahead(batch: Batch, running: int, budget: int) -> tuple[list[Piece], dict[int, int]]:
-    """How the running jobs go on behind a step that is under way, or nothing unless all of them can.
+class Ahead(NamedTuple):
+    pieces: list[Piece]  # Of the jobs that lack one token, and have the room for it.
+    sources: dict[int, int]  # For a piece whose token is being drawn, the index of the piece that draws it.
+    lacking: dict[Job, int]  # The tokens of the other jobs.
 
-    Also, for each piece whose token that step is drawing, the index of the piece that draws it.
-    """
+
+def pieces_ahead(batch: Batch, running: list[Job]) -> Ahead | None:
+    """How the running jobs go on behind a step that is under way, or None unless all of them can."""
     pieces: list[Piece] = []
-    sources, prompts = {}, []
+    sources, lacking = {}, {}
     for index, (piece, lease) in enumerate(zip(batch.pieces, batch.leases, strict=True)):
         job, strand, tokens = piece
         if job.done:
             continue
         if strand.lease is not lease or (count := job.tokens_ahead(strand)) is None:
-            return [], {}
-        running -= 1
-        if count > 1:
-            prompts.append(Piece(job, strand, count))
-        elif count:  # These always fit the budget, as they did in that step.
-            end = strand.computed + strand.under_way + 1
-            if end > lease.quiet_tokens and not _has_room(strand, end):
-                return [], {}
-            if end > strand.goal:
-                sources[len(pieces)] = index
-            pieces.append(piece if tokens == 1 else Piece(job, strand, 1))
-    if running:
-        return [], {}
-
-    budget -= len(pieces)
-    for job, strand, wanted in prompts:
-        if count := min(wanted, budget):
-            if not _has_room(strand, strand.computed + strand.under_way + count):
-                return [], {}
-            pieces.append(Piece(job, strand, count))
-            budget -= count
-    return pieces, sources
+            return None
+        if count != 1:
+            lacking[job] = count
+            continue
+        end = strand.computed + strand.under_way + 1
+        if end > lease.quiet_tokens and not has_room(strand, end):
+            return None
+        if end > strand.goal:
+            sources[len(pieces)] = index
+        pieces.append(piece if tokens == 1 else Piece(job, strand, 1))
+    if len(pieces) + len(lacking) < len(running):  # Some had no part of that step's budget.
+        present = {piece.job for piece in batch.pieces}
+        for job in (job for job in running if job not in present):
+            strand = job.strands[0]
+            count = job.tokens_ahead(strand)
+            if count is None or strand.lease is None or not has_room(strand, strand.computed + 1):
+                return None
+            lacking[job] = count
+    return Ahead(pieces, sources, lacking) if pieces or any(lacking.values()) else None
 
 
-def _has_room(strand: Strand, end: int) -> bool:
+def has_room(strand: Strand, end: int) -> bool:
     assert strand.lease is not None
-    return strand.lease.reserve(end, strand.goal, joins=True) and strand.lease.prepare()
+    try:
+        return strand.lease.reserve(end, strand.goal, joins=True) and strand.lease.prepare()
+    except PageLostError:  # The next plan will find that too.
+        return False

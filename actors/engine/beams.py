@@ -40,7 +40,7 @@ def beams_fit(request: BeamRequest, plan: MemoryPlan) -> bool:
 
 
 class BeamSearch(Job):
-    """When it is preempted it starts over from the prompt, since only forks keep the beams' pages shared."""
+    """When it loses its pages it starts over from the prompt, since only forks keep the beams' shared."""
 
     def __init__(self, request: BeamRequest, chain: Chain, vocab_size: int) -> None:
         super().__init__(request.cache, [])
@@ -52,6 +52,11 @@ class BeamSearch(Job):
             vocab_size, max(request.width + len(request.stop_tokens), request.logprobs or 0)
         )
         self._begin(None)
+
+    @property
+    def progress(self) -> int:
+        first = self.strands[0]
+        return len(first.tokens) if len(first.tokens) > first.prompt_tokens else first.computed
 
     def due(self) -> list[Strand]:
         return [strand for strand in self.strands if strand.behind]
@@ -67,6 +72,8 @@ class BeamSearch(Job):
                 self._choose()
 
     def release(self) -> None:
+        # Twice as far, so that all its attempts together take no more than a few times its length.
+        self.to_regain = max(self.to_regain, 2 * self.progress - len(self._request.prompt))
         super().release()
         self._begin(self.strands[0].order)
 

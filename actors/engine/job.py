@@ -20,6 +20,7 @@ class Job(ABC):
 
     width = 1  # How many sequences of the batch it counts for.
     family: str | None = None
+    item_tokens = 0  # What it has to compute besides its prompt, if that is known beforehand.
 
     def __init__(self, policy: CachePolicy, strands: list[Strand]) -> None:
         self.policy = policy
@@ -34,6 +35,18 @@ class Job(ABC):
         self.cold_tiers: list[Tier] | None = None  # Where its blocks lay before they were prefetched.
         self.awaits: Key | None = None  # A block of its prompt that another job is computing.
         self.suspect = False  # It was in a step that failed, so it next runs alone.
+        self.lane: int | None = None  # The size class of the part of its prompt that the cache lacks.
+        self.no_room_at: list[int] | None = None  # It could not start with so many slots in use.
+        self.to_regain = 0  # The progress that makes up for the work that it has lost.
+
+    @property
+    def progress(self) -> int:
+        """How far it has got, in tokens. A release sets it back."""
+        return self.strands[0].computed
+
+    @property
+    def locks_pages(self) -> bool:
+        return any(strand.lease and strand.lease.running for strand in self.strands)
 
     def due(self) -> list[Strand]:
         """The strands to compute now. None is computed in an earlier step than one before it."""
@@ -60,6 +73,7 @@ class Job(ABC):
 
     def release(self) -> None:
         """Give up every page. The job can start again from what the cache still has."""
+        self.to_regain = max(self.to_regain, self.progress)
         for strand in self.strands:
             strand.release()
 

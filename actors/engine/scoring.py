@@ -26,6 +26,14 @@ class _Scoring(Job):
         self._empty = [index for index in range(len(request.items)) if not self._size(index)]
         # The next to be scored is last.
         self._todo = [index for index in reversed(range(len(request.items))) if self._size(index)]
+        self.item_tokens = sum(map(self._size, self._todo))
+        self._scored_tokens = 0  # Of the items that no strand holds any more.
+
+    @property
+    def progress(self) -> int:
+        prefix = len(self._prefix)
+        forked = sum(max(0, fork.computed - prefix) for fork in self.strands[1:])
+        return self._base.computed + forked + self._scored_tokens
 
     def _size(self, index: int) -> int:
         return len(self._request.items[index]) + len(self._suffix)
@@ -64,6 +72,7 @@ class PackedScoring(_Scoring):
         for row, scores in zip(span.labels.rows if span.labels else (), result.scores, strict=True):
             self._record(self._readings.pop(span.start + row), scores)
         if not (strand.behind or self.done):
+            self._scored_tokens += len(self._positions)
             strand.computed = len(self._prefix)
             self._next_round()
 
@@ -105,6 +114,7 @@ class ForkedScoring(_Scoring):
         if strand.behind:
             return
         if strand is not self._base:
+            self._scored_tokens += self._size(self._forks[strand])
             self._record([self._forks.pop(strand)], result.scores[0])
             strand.release()
         elif self._empty:

@@ -1,7 +1,7 @@
 """The jobs that have not started, with a line for each tenant."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import zip_longest
 
 from actors.engine.job import Job
@@ -25,6 +25,9 @@ class WaitingRoom:
 
     def __contains__(self, job: Job) -> bool:
         return job in self._lines.get(job.policy.tenant, ())
+
+    def line(self, tenant: str) -> Iterable[Job]:
+        return self._lines.get(tenant, ())
 
     def add(self, job: Job) -> Job | None:
         """When the room is full, the longest line gives up its last job, which is returned."""

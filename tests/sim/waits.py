@@ -1,0 +1,37 @@
+"""Checks that no tenant sits out more steps in a row than the others' turns account for."""
+
+from collections import Counter
+
+from actors.engine.fairness import TURN_STEPS
+
+
+class Waits:
+    """The bound does not grow with the length or the number of the others' requests.
+
+    It allows each other tenant two turns, and the steps that it takes to make up for work that was lost.
+    """
+
+    def __init__(self, cache, budget):
+        self.cache, self.budget = cache, budget
+        self.waited = Counter()
+        self.others = {}  # The tenants that each has waited beside.
+        self.lost = Counter()  # The most work that any job had to make up for during each one's wait.
+
+    def check(self, batch, jobs):
+        """Call it for every step that is planned, with all the jobs that are open."""
+        jobs = [job for job in jobs if not job.done]
+        present = {job.policy.tenant for job in jobs}
+        waiting = present - {piece.job.policy.tenant for piece in batch.pieces}
+        for tenant in self.others.keys() - waiting:
+            del self.waited[tenant], self.others[tenant], self.lost[tenant]
+        for tenant in sorted(waiting):
+            self.others.setdefault(tenant, set()).update(present - {tenant})
+            self.lost[tenant] = max(self.lost[tenant], *(job.to_regain for job in jobs))
+            self.waited[tenant] += not self.cache.busy  # A slow copy is not the scheduler's doing.
+            assert self.waited[tenant] <= self.bound(tenant), f"tenant {tenant} waited too long"
+
+    def bound(self, tenant):
+        others = len(self.others[tenant])
+        # A budget that does not cover the whole batch stretches every turn.
+        steps_per_token = -(-(others + 1) * self.cache.plan.max_batch_size // self.budget)
+        return others * (2 * TURN_STEPS + self.lost[tenant]) * steps_per_token
