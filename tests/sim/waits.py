@@ -8,7 +8,7 @@ from actors.engine.fairness import TURN_STEPS
 class Waits:
     """The bound does not grow with the length or the number of the others' requests.
 
-    It allows each other tenant two turns, and the steps that it takes to make up for work that was lost.
+    It allows each other tenant two turns, and twice the steps that it takes to make up for lost work.
     """
 
     def __init__(self, cache, budget):
@@ -34,4 +34,4 @@ class Waits:
         others = len(self.others[tenant])
         # A budget that does not cover the whole batch stretches every turn.
         steps_per_token = -(-(others + 1) * self.cache.plan.max_batch_size // self.budget)
-        return others * (2 * TURN_STEPS + self.lost[tenant]) * steps_per_token
+        return others * 2 * (TURN_STEPS + self.lost[tenant]) * steps_per_token
