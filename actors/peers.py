@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import cycle
 from typing import TYPE_CHECKING
@@ -89,6 +90,13 @@ class Peers:
         peers = [each for each in self._replicas.replicas() if each != self._own_id]
         if not peers:
             return
+        # A draining replica is not asked to purge, and the index that would tell it may be away.
+        for peer in peers:
+            with suppress(ConnectionError):
+                await self._engine.purger.reconcile(
+                    await self._replicas.call(peer, "known_purges"), first=False
+                )
+                break
         turns = cycle(peers)
         heirs: dict[Key, str] = {}  # A branch is useful only beside its parent.
         for parent, keys in await self._engine.chains_above(DEFAULT_PRIORITY):

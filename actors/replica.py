@@ -48,7 +48,7 @@ logger = logging.getLogger(__name__)
 # A message costs about a millisecond of processor time, so each stream sends less often as streams multiply.
 _GAP_PER_STREAM_S = 0.02
 _LONGEST_GAP_S = 0.2
-_CENSUS_WAIT_S = 1.0
+_BRIEF_WAIT_S = 1.0
 
 
 class Greeting(NamedTuple):
@@ -95,9 +95,9 @@ class Replica:
         self._census = Census({}, {})
         self._counting: asyncio.Task[None] | None = None
         self._index = open_index(index, context.app_name)
-        purges = PurgeSync(self._index, self._engine.purger)
-        await purges.once()  # Until it succeeds, what was restored from disk is not served.
-        self._reconciling = asyncio.create_task(purges.run())
+        self._purges = PurgeSync(self._index, self._engine.purger)
+        await self._purges.once()  # Until it succeeds, what was restored from disk is not served.
+        self._reconciling = asyncio.create_task(self._purges.run())
         self._publishing = asyncio.create_task(Publisher(self._index, self._id, self).run())
 
     async def __del__(self) -> None:
@@ -114,6 +114,9 @@ class Replica:
         self._engine.check_health()
 
     async def greet(self) -> Greeting:
+        if not self._totals.outcomes.total():  # A purge may have passed it over just before Serve listed it.
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._purges.once(), _BRIEF_WAIT_S)
         engine, config = self._engine, self._config
         replicas, has_served = serve.get_replica_context().world_size, self._totals.outcomes.total() > 0
         return Greeting(
@@ -173,7 +176,7 @@ class Replica:
         """A census waits for the end of a step. If that is long, the last one has to do."""
         if self._counting is None or self._counting.done():
             self._counting = asyncio.create_task(self._take_census())
-        await asyncio.wait([self._counting], timeout=_CENSUS_WAIT_S)
+        await asyncio.wait([self._counting], timeout=_BRIEF_WAIT_S)
         return Reading(self._id, self.status(), self._census, self._totals)
 
     async def _take_census(self) -> None:
@@ -203,6 +206,9 @@ class Replica:
 
     async def export_pages(self, keys: list[Key]) -> PageBundle:
         return await self._engine.export_pages(keys)
+
+    async def known_purges(self) -> list[Purge]:
+        return list(self._engine.purger.known())
 
     async def inherit_pages(self, bundle: PageBundle) -> int:
         return await self._engine.import_pages(bundle, urgent=False)

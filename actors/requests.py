@@ -116,6 +116,7 @@ class GenerateRequest:
     generated: tuple[int, ...] = ()  # What an earlier engine produced, when a stream moves.
     family: str | None = None  # Requests of one family have the same prompt, and fork from one another.
     grammar: Grammar | None = None
+    open_ended: bool = False  # The caller set no `max_tokens`, so a shorter context may lower it.
 
 
 @dataclass(frozen=True, slots=True)

@@ -185,6 +185,7 @@ class Conversation:
             prompt_logprobs=prompt_logprobs,
             family=f"{self._id}-{prompt}" if options.n > 1 and prompt_logprobs is None else None,
             grammar=self._grammar,
+            open_ended=options.max_tokens is None,
         )
 
     def _note(self, prompt: int, report: CacheReport) -> None:

@@ -33,7 +33,7 @@ def admin_router(service: ClusterService, admin_key: str | None, loopback: bool)
     @router.get("/cluster")
     async def cluster() -> Response:
         """The replicas, with their load and their tiers."""
-        return json_response({"replicas": await service.describe()})
+        return json_response(await service.describe())
 
     @router.get("/events")
     async def events() -> Response:

@@ -16,8 +16,8 @@ class ClusterService(TokenService, Protocol):
     async def healthy(self) -> bool:
         """True once all replicas have started, and afterwards while any can serve."""
 
-    async def describe(self) -> list[dict[str, Any]]:
-        """The `replicas` of /admin/cluster."""
+    async def describe(self) -> dict[str, Any]:
+        """The body of /admin/cluster."""
 
     async def lookup(self, tokens: list[int], policy: CachePolicy) -> dict[str, list[PageRecord]]:
         """The leading whole blocks held, by replica id, for the replicas that hold any."""

@@ -34,7 +34,7 @@ from cluster.config import ClusterConfig
 from cluster.ingress.failover import Progress
 from cluster.ingress.member import POLL_S, Member
 from cluster.ingress.prompts import RoutedPrompt
-from cluster.ingress.purging import purge_everywhere
+from cluster.ingress.purging import ClusterPurger
 from cluster.ingress.roster import Answers, Roster
 from kvcache.events import CacheEvent, PageRecord
 from kvcache.keys import Chain, Scope
@@ -62,6 +62,8 @@ class Dispatcher:
         self._config = config
         self._roster = roster
         self._index = index
+        stores = bool(config.kv_cache.disk_cache_size or config.kv_cache.connector)
+        self._purger = ClusterPurger(roster, index, outlives_replicas=stores)
         self._mirror = Mirror()
         self._router = Router(self._mirror, config.routing)
         self._families: WeakValueDictionary[str, RoutedPrompt] = WeakValueDictionary()
@@ -109,7 +111,7 @@ class Dispatcher:
         return self._roster.started and bool(await self._roster.wait_for())
 
     async def stream(self, request: Request) -> AsyncGenerator[Update, None]:
-        progress = Progress(request, self._config.max_failovers, self.info.max_seq_len)
+        progress = Progress(request, self._config.max_failovers)
         prompt, arrived = self._prompt_of(request), time.monotonic()
         refusals: dict[str, Exception] = {}
         retries = 0
@@ -214,10 +216,11 @@ class Dispatcher:
             raise UnavailableError("the replica ended the stream before the reply was complete")
 
     async def purge(self, scope: Scope) -> dict[str, int]:
-        return await purge_everywhere(scope, self._roster, self._index)
+        return await self._purger.purge(scope)
 
-    async def describe(self) -> list[dict[str, Any]]:
-        return list((await self._monitor("describe")).values.values())
+    async def describe(self) -> dict[str, Any]:
+        found, failures = await self._monitor("describe")
+        return {"replicas": list(found.values()), "unreachable": list(failures)}
 
     async def readings(self) -> tuple[list[Reading], list[str]]:
         """Also the replicas that Serve lists and that gave none."""

@@ -7,8 +7,7 @@ from actors.requests import BeamRequest, GenerateRequest, Request, ScoreRequest,
 
 
 class Progress:
-    def __init__(self, request: Request, max_failovers: int, max_seq_len: int) -> None:
-        """`max_seq_len` is the longest of any replica."""
+    def __init__(self, request: Request, max_failovers: int) -> None:
         self.losses = 0
         self.reported = False
         self._request = request
@@ -16,8 +15,6 @@ class Progress:
         self._tokens: list[int] = []
         self._weights_id: str | None = None  # Of the replica that has answered.
         self._length = _length(request)
-        # Without max_tokens a reply may fill the longest context, and few do. Any replica can begin it.
-        self._open_ended = isinstance(request, GenerateRequest) and self._length >= max_seq_len
 
     @property
     def begun(self) -> bool:
@@ -30,7 +27,7 @@ class Progress:
             return False
         if isinstance(request, BeamRequest) and request.width > replica.max_batch_size:
             return False
-        if self._open_ended and isinstance(request, GenerateRequest):
+        if isinstance(request, GenerateRequest) and request.open_ended:  # Few such replies fill the context.
             return len(request.prompt) + min(self._made + 1, request.max_tokens) <= info.max_seq_len
         return self._length <= info.max_seq_len
 

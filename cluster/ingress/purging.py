@@ -55,7 +55,3 @@ class ClusterPurger:
                 with suppress(Exception):  # The replicas hand them to the index when that is back.
                     async with asyncio.timeout(CALL_TIMEOUT_S):
                         await self._index.purges(purges, b"")
-
-
-async def purge_everywhere(scope: Scope, roster: Roster, index: IndexStore) -> dict[str, int]:
-    return await ClusterPurger(roster, index, outlives_replicas=True).purge(scope)

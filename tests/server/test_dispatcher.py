@@ -163,8 +163,8 @@ async def until(condition):
             await asyncio.sleep(0.01)
 
 
-async def answer(service, tokens, max_tokens=4, **options):
-    request = GenerateRequest(tokens, max_tokens, Sampling(seed=3))
+async def answer(service, tokens, max_tokens=4, open_ended=False, **options):
+    request = GenerateRequest(tokens, max_tokens, Sampling(seed=3), open_ended=open_ended)
     updates = [update async for update in service.stream(request, **options)]
     return [token for update in updates for token in update.tokens], updates[0].report
 
@@ -313,7 +313,7 @@ async def test_a_reply_with_no_limit_begins_on_a_small_replica_and_goes_on_at_a_
     tokens = prompt("outgrows", 100)
     expected, _ = await answer(engines["a"], tokens, 2048 - 100)
     async with dispatching(config, wire, ["Small", "a"]) as dispatcher:
-        assert (await answer(dispatcher, tokens, 2048 - 100))[0] == expected
+        assert (await answer(dispatcher, tokens, 2048 - 100, open_ended=True))[0] == expected
     assert wire.calls == ["Small", "a"]
 
 

@@ -14,7 +14,7 @@ def report(replica):
 
 def test_a_moved_request_carries_its_tokens_and_keeps_its_first_report():
     request = GenerateRequest([1, 2], max_tokens=9, prompt_logprobs=1)
-    progress = Progress(request, max_failovers=2, max_seq_len=100)
+    progress = Progress(request, max_failovers=2)
     assert progress.remainder(REPLICA) is request
 
     assert progress.record(Update([3], report=report("a")), REPLICA).report.replica == "a"
@@ -28,7 +28,7 @@ def test_a_moved_request_carries_its_tokens_and_keeps_its_first_report():
     ("replicas", "max_failovers", "lost"), [(8, 2, 3), (8, 0, 1), (3, 2, 2), (3, 9, 2), (2, 9, 2)]
 )
 def test_a_request_that_kills_its_replicas_is_given_up(replicas, max_failovers, lost):
-    progress = Progress(GenerateRequest([1], 1), max_failovers, 100)
+    progress = Progress(GenerateRequest([1], 1), max_failovers)
     with pytest.raises(UnavailableError):
         for left in reversed(range(replicas)):
             progress.lose_replica(others=left)

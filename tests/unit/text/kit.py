@@ -133,4 +133,4 @@ class Scripted:
         return {}
 
     async def describe(self):
-        return []
+        return {"replicas": [], "unreachable": []}
