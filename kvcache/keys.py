@@ -59,7 +59,10 @@ class Scope(NamedTuple):
         """A chain's root stands for its salt too. Earlier versions filed pages under the root itself."""
         if not isinstance(root := self.namespace, Root):
             return {self}
-        return {Scope(self.tenant, bytes(root)), Scope(self.tenant, root.owner.namespace)}
+        scopes = {Scope(self.tenant, root.owner.namespace), Scope(self.tenant, bytes(root))}
+        if self.tenant == root.owner.tenant:  # And under no tenant, unless `acquire` was given one.
+            scopes.add(Scope(tenant_key(""), bytes(root)))
+        return scopes
 
 
 class Owner(NamedTuple):

@@ -1,6 +1,7 @@
 """Applies purges to one engine. Each is answered once it is recorded. Its pages are deleted later."""
 
 import asyncio
+import logging
 import math
 import threading
 from collections import deque
@@ -16,10 +17,7 @@ from kvcache import KvCacheManager
 from kvcache.keys import Scope
 from kvcache.purges import Purge, PurgeLog
 
-_NO_RECORD = (
-    "the connector has begun the purge, but nothing would repeat it after a crash: "
-    "add a disk tier, or have the connector's purge return a future"
-)
+logger = logging.getLogger(__name__)
 
 
 class Records(Protocol):
@@ -51,7 +49,7 @@ class Purger:
         self._call = call
         self._started_at = started_at
         self._asked: deque[tuple[Purge, Future[int]]] = deque()
-        self._sweeping = False
+        self._sweeping = self._warned = False
         self._lock = threading.Lock()  # For the log, which other threads read.
         finished, heard_of = records.read() if records else (PurgeLog(), [])
         self._log = scheduler.purges = finished
@@ -109,11 +107,14 @@ class Purger:
                 else:
                     future.set_exception(UnavailableError(failure))
 
-        if on_disk is None and in_connector is None:
-            answer(_NO_RECORD)
-        else:
-            records = {"the disk tier": on_disk, "the connector": in_connector}
-            _when_recorded([(place, future) for place, future in records.items() if future], answer)
+        if on_disk is None and in_connector is None and not self._warned:
+            self._warned = True
+            logger.warning(
+                "The connector does not say when a purge is recorded, and with no disk tier nothing would "
+                "repeat one after a crash. Add a disk tier, or have its purge return a future."
+            )
+        records = {"the disk tier": on_disk, "the connector": in_connector}
+        _when_recorded([(place, future) for place, future in records.items() if future], answer)
 
     def _refuse_asked(self, call: Future[Any]) -> None:
         if error := call.exception():  # The engine has stopped.

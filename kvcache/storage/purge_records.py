@@ -1,17 +1,21 @@
 """A disk folder's two records of purges: those that it has accepted, and those whose files are gone."""
 
+import logging
 import math
 import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 
 from kvcache.purges import ACCEPTED_HEADER, HEADER, Purge, PurgeLog
 from kvcache.storage.disk import DiskFolder, is_held
 from kvcache.storage.files import delete_pages, every_file, sync_deletions, sync_folder, write_synced
 from kvcache.storage.lane import Lane
+
+logger = logging.getLogger(__name__)
 
 _FINISHED, _ACCEPTED = "purges", "purges-accepted"
 _HEADERS = {_FINISHED: HEADER, _ACCEPTED: ACCEPTED_HEADER}
@@ -24,17 +28,16 @@ class PurgeRecords:
     def __init__(self, disk: DiskFolder) -> None:
         self._disk = disk
         self._stop_at = math.inf
-        self._finished = _read(disk.path, _FINISHED) or PurgeLog()
-        if _read(disk.path, _ACCEPTED) is None:  # Any page may be one whose purge was answered.
-            try:
+        try:
+            self._finished = _read(disk.path, _FINISHED) or PurgeLog()
+            if _read(disk.path, _ACCEPTED) is None:  # Any page may be one whose purge was answered.
+                logger.warning("%s is damaged, so that folder's pages are deleted.", disk.path / _ACCEPTED)
                 for path in every_file(disk.path):
                     path.unlink()
                 sync_deletions(disk.path)
                 self._write(_ACCEPTED, self._finished)
-            except OSError as error:
-                raise ValueError(
-                    f"{disk.path / _ACCEPTED} is damaged, and its folder cannot be emptied: {error.strerror}"
-                ) from None
+        except OSError as error:
+            raise ValueError(f"{error.filename or disk.path} cannot be used: {error.strerror}") from None
         self._accepting = _LatestLog("saltern-accept", lambda log: self._write(_ACCEPTED, log))
         try:
             self._finishing = _LatestLog("saltern-finish", self._finish)
@@ -44,8 +47,18 @@ class PurgeRecords:
 
     def read(self) -> tuple[PurgeLog, list[Purge]]:
         """The purges that this folder has finished, and all that it or a folder beside it knows of."""
-        logs = (_read(folder, name) for folder in self._folders() for name in _HEADERS)
-        return self._finished.copy(), [purge for log in logs for purge in log or ()]
+        purges: list[Purge] = []
+        for folder, name in product(self._folders(), _HEADERS):
+            try:
+                log = _read(folder, name)
+            except OSError:
+                if folder == self._disk.path:
+                    raise
+                log = None
+            if log is None:
+                logger.warning("%s cannot be read. Purges that only it has are not applied.", folder / name)
+            purges += log or ()
+        return self._finished.copy(), purges
 
     def accept(self, log: PurgeLog) -> Future[None]:
         """Done once a restart would carry out these purges."""
@@ -97,12 +110,12 @@ class PurgeRecords:
 
 
 def _read(folder: Path, name: str) -> PurgeLog | None:
-    """None if it is damaged."""
+    """None if it is damaged. A failure to read it may pass, and is raised."""
     try:
         return PurgeLog.parse((folder / name).read_bytes(), _HEADERS[name])
     except FileNotFoundError:
         return PurgeLog()
-    except (OSError, ValueError):
+    except ValueError:
         return None
 
 

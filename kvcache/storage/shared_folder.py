@@ -95,17 +95,25 @@ class SharedFolderConnector:
             if self._scan_queued:
                 return
             self._scan_queued = True
+            earlier = dict(self._purges)
         # By way of both lanes, so that it comes after every save that has begun.
-        self._stager.calls.put(lambda: self._writer.calls.put(self._delete_purged))
+        self._stager.calls.put(lambda: self._writer.calls.put(partial(self._delete_purged, earlier)))
 
-    def _delete_purged(self) -> None:
-        """One scan serves all the purges that are due. After a failure they stay due, and are not offered."""
+    def _delete_purged(self, earlier: dict[Scope, _Due]) -> None:
+        """One scan serves all the purges that are due. After a failure they stay due, and are not offered.
+
+        It ends only those from before it was queued: a later one's saves may be waiting behind it.
+        """
         with self._purging:
             due, self._scan_queued = dict(self._purges), False
         self._retry_at = time.monotonic() + _RETRY_S
         self._volume.purge({scope: each.until + _CLOCK_SKEW_S for scope, each in due.items()})
         with self._purging:
-            self._purges = {scope: each for scope, each in self._purges.items() if due.get(scope) is not each}
+            self._purges = {
+                scope: each for scope, each in self._purges.items() if earlier.get(scope) is not each
+            }
+        if self._purges:
+            self._scan()
 
     def load(self, pages: Sequence[PageRef]) -> Future[list[Retention | None]]:
         return self._start(self._readers, partial(self._load, pages, self._copier.mark()))
@@ -198,7 +206,7 @@ class SharedFolderConnector:
 
     def _write(self, header: PageHeader, payload: memoryview) -> None:
         try:
-            if not header.owner.within(self._purges):  # Another writer's scan may already have gone by.
+            if not header.owner.within(self._purges):  # A scan may already have gone by.
                 self._volume.write(header, payload)
         finally:
             with self._slots:

@@ -1,3 +1,4 @@
+import math
 import threading
 import time
 
@@ -154,3 +155,16 @@ def test_a_flush_also_writes_the_pages_that_the_connector_is_still_reading(tmp_p
     resume.set()
     cache.close(flush=False)
     assert len(page_files(tmp_path / "disk")) == 3
+
+
+def test_a_save_that_waits_behind_an_earlier_scan_does_not_outlive_its_purge(tmp_path):
+    cache = connected(tmp_path)
+    connector, resume = cache.connector, threading.Event()
+    connector._writer.calls.put(resume.wait)
+    connector.purge({Scope.of("other"): math.inf}).result()
+    cache.serve(P, tenant="a")
+    connector.purge({Scope.of("a"): math.inf}).result()
+    resume.set()
+    eventually(lambda: not connector._purges)
+    cache.close()
+    assert (page_files(tmp_path), list((tmp_path / "purges-v1").iterdir())) == ([], [])

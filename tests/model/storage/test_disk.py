@@ -177,12 +177,13 @@ def test_a_purge_is_not_recorded_while_one_of_its_files_is_left(tmp_path):
         cache.storage.purge_records.finish(PurgeLog()).result()
 
 
-@pytest.mark.parametrize("filed_under_its_root", [False, True])  # As a3444b0 did.
-def test_a_library_users_purge_of_a_salt_reaches_the_files_of_an_earlier_run(tmp_path, filed_under_its_root):
+# a3444b0 filed a page under its chain's root, and under the tenant given to `acquire`, if any.
+@pytest.mark.parametrize("filed_under", [None, "a", ""])
+def test_a_library_users_purge_of_a_salt_reaches_the_files_of_an_earlier_run(tmp_path, filed_under):
     first = RealCache(tmp_path, device=8)
     chains = [first.chain(P, salt, "a") for salt in "xy"]
     for chain in chains:
-        owner = Owner(tenant_key("a"), bytes(chain.root)) if filed_under_its_root else None
+        owner = None if filed_under is None else Owner(tenant_key(filed_under), bytes(chain.root))
         lease = first.cache.acquire(first.cache.match(chain), tenant="a", owner=owner)
         first.compute(first.ready(lease), len(P)).release()
     first.close()

@@ -198,16 +198,26 @@ async def test_a_connector_without_a_record_is_told_again_from_the_disk_tiers(st
     assert Recordless.told[-2:] == [{GONE: float("inf")}, {GONE: 5.0}]
 
 
-@pytest.mark.parametrize(
-    ("settings", "cause"),
-    [
-        ({"connector": Recordless, "disk": False}, "nothing would repeat it after a crash: add a disk tier"),
-        ({"connector": Refusing}, "^the connector cannot record it: ConnectionError$"),
-    ],
-)
-async def test_a_purge_that_the_connector_might_lose_is_refused(start, settings, cause):
-    with pytest.raises(UnavailableError, match=cause):
-        await purge(start(**settings))
+async def test_with_no_disk_tier_it_answers_for_itself_and_the_log_says_so_once(start, caplog):
+    engine = start(connector=Recordless, disk=False)
+    assert [await purge(engine), await purge(engine)] == [0, 0]
+    assert caplog.text.count("nothing would repeat") == 1
+
+
+async def test_a_purge_that_the_connector_refuses_is_refused(start):
+    with pytest.raises(UnavailableError, match=r"^the connector cannot record it: ConnectionError$"):
+        await purge(start(connector=Refusing))
+
+
+async def test_a_record_that_cannot_be_read_fails_the_start_and_costs_no_page(start, tmp_path, caplog):
+    await fill(start(), start())
+    for folder in "01":
+        (tmp_path / "live/disk" / folder / "purges-accepted").mkdir()
+    with pytest.raises(ValueError, match="0/purges-accepted cannot be used: Is a directory"):
+        start()
+    (tmp_path / "live/disk/0/purges-accepted").rmdir()
+    assert await hits(start()) == [32, 32]
+    assert "1/purges-accepted cannot be read" in caplog.text
 
 
 async def test_a_flood_of_purges_during_one_step_costs_one_write(start, monkeypatch):
