@@ -1,7 +1,8 @@
 """From what a caller wrote to tokens that the model can take."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from types import MappingProxyType
 from typing import Annotated, NamedTuple, Self, TypeGuard
 
@@ -17,6 +18,9 @@ from actors.text.tokenizer import Tokenizer
 from actors.threads import checkpoint
 
 Text = str | list[int]  # Text, or its token ids.
+
+_SCRATCH_PER_BYTE = 80
+_SHORT_TEXT_BYTES = 2**16
 
 
 def _is_tokens(value: object) -> TypeGuard[list[int]]:
@@ -63,15 +67,21 @@ class Encoder:
         self.allowance = allowance or Allowance()
 
     def tokens(
-        self, text: Text, field: str, *, add_special_tokens: bool = False, must_fit: bool = False
+        self,
+        text: Text,
+        field: str,
+        *,
+        add_special_tokens: bool = False,
+        must_fit: bool = False,
+        cut_at: int | None = None,
     ) -> list[int]:
         """They may be none, or more than the context holds. With `must_fit`, far more are refused early."""
         checkpoint()
+        tokens = self._encode(text, field, add_special_tokens, must_fit) if isinstance(text, str) else text
+        if cut_at is not None:
+            tokens = tokens[:cut_at]
         if isinstance(text, str):
-            tokens = self._encode(text, field, add_special_tokens, must_fit)
             self.allowance.hold(len(tokens) * TOKEN_BYTES)
-        else:
-            tokens = text
         if not must_fit or len(tokens) <= self.info.max_seq_len:  # Else the caller has the better message.
             self.allowance.count_prompt(len(tokens), field)
             # This is for text too: a tokenizer may have added tokens that its model lacks.
@@ -83,19 +93,33 @@ class Encoder:
         if len(text) > context * self.tokenizer.longest_token_chars:
             raise self.too_long(field, f"{len(text)} characters")
         try:
-            text.encode()
+            size_bytes = len(text.encode())
         except UnicodeEncodeError:
             raise InvalidRequestError(field, "is not valid Unicode: it holds a lone surrogate") from None
         if must_fit and self.tokenizer.surely_exceeds(text, context):
             raise self.too_long(field, "more")
         if must_fit or limit is None:
-            return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+            return self._encode_whole(text, size_bytes, add_special_tokens)
         most = max(context, limit)
         if not self.tokenizer.surely_exceeds(text, most):
-            tokens = self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+            tokens = self._encode_whole(text, size_bytes, add_special_tokens)
             if len(tokens) <= most:
                 return tokens
         raise InvalidRequestError(field, f"too many tokens; the limit is {most} (limits.max_text_tokens)")
+
+    def _encode_whole(self, text: str, size_bytes: int, add_special_tokens: bool) -> list[int]:
+        with self._tokenizing(size_bytes):
+            return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+    @contextmanager
+    def _tokenizing(self, size_bytes: int) -> Iterator[None]:
+        """The tokenizer's own memory. For a short text, the number of threads is bound enough."""
+        scratch_bytes = size_bytes * _SCRATCH_PER_BYTE if size_bytes > _SHORT_TEXT_BYTES else 0
+        self.allowance.hold(scratch_bytes)
+        try:
+            yield
+        finally:
+            self.allowance.release(scratch_bytes)
 
     def prompt(self, text: Text, field: str = "prompt", *, add_special_tokens: bool = True) -> Prompt:
         tokens = self.tokens(text, field, add_special_tokens=add_special_tokens, must_fit=True)
@@ -119,7 +143,8 @@ class Encoder:
         text = chat.render(self.tokenizer)
         prompt = self.prompt(text, "messages", add_special_tokens=False)
         self.allowance.hold(sys.getsizeof(text))
-        marks = place_markers(chat, self.tokenizer, text, prompt.tokens)
+        with self._tokenizing(len(text)):
+            marks = place_markers(chat, self.tokenizer, text, prompt.tokens)
         return prompt._replace(shape=chat.shape(self.tokenizer, text), marks=marks)
 
     def too_long(self, field: str, size: str) -> InvalidRequestError:

@@ -50,8 +50,9 @@ class Reranker:
         items = []
         for index, document in enumerate(documents):
             field = f"documents[{index}]"
-            tokens = encoder.tokens(self._gap + defuse(document), field, must_fit=max_document_tokens is None)
-            items.append(tokens[:max_document_tokens] + encoder.tokens(tail, field, must_fit=True))
+            text, cut_at = self._gap + defuse(document), max_document_tokens
+            tokens = encoder.tokens(text, field, must_fit=cut_at is None, cut_at=cut_at)
+            items.append(tokens + encoder.tokens(tail, field, must_fit=True))
             if not head and not items[-1]:
                 raise InvalidRequestError(field, "is empty and so is the query: there is nothing to score")
             check_fits(encoder, field, len(head) + len(items[-1]))

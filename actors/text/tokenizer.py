@@ -2,9 +2,10 @@
 
 import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cached_property
+from itertools import accumulate, takewhile
 from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING, Any
@@ -97,12 +98,17 @@ class Tokenizer:
             if counted + unread_bytes <= max(most_tokens, _CHEAP_TOKENS):
                 return False
             piece = text[start : start + _PIECE_CHARS]
-            # A cut may break the longest token into single bytes, and move the token on each side of it.
-            counted += max(0, len(self.encode(piece)) - min(3 * self.longest_token_chars, _PIECE_CHARS // 64))
+            tokens = self.encode(piece)
+            counted += max(0, len(tokens) - self._near_cut(tokens) - self._near_cut(reversed(tokens)))
             unread_bytes -= len(piece.encode())
             if counted > most_tokens:
                 return True
         return False
+
+    def _near_cut(self, tokens: Iterable[int]) -> int:
+        """How many of the first tokens may be owed to a cut: it can break the longest, and move the next."""
+        lengths = accumulate(len(self.token_bytes(token)) or 1 for token in tokens)
+        return 1 + sum(1 for _ in takewhile(lambda length: length <= 2 * self.longest_token_chars, lengths))
 
     def decode(self, tokens: Sequence[int]) -> str:
         if len(tokens) < _PIECE_CHARS:

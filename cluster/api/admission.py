@@ -18,9 +18,22 @@ from cluster.api.settings import Limits
 T = TypeVar("T")
 
 _BODIES_AT_ONCE = 8
+_LEAST_CHOICES = 2048
+_CHOICES_PER_REPLICA = 1280  # A GPU's batch and a full queue.
 _INLINE_BYTES = 2**10  # Below this, the work takes less time than a trip to a thread.
 _SPARE_BYTES = 2**16  # Counted from the start, so that a stream's next piece does not have to ask for room.
 _STARTS_AT_ONCE = 8
+
+
+class Turnstile:
+    """Spreads a burst over many passes of the event loop, in each of which others are served too."""
+
+    def __init__(self) -> None:
+        self._places = asyncio.Semaphore(_STARTS_AT_ONCE)
+
+    async def enter(self) -> None:
+        async with self._places:
+            await asyncio.sleep(0)
 
 
 class Capacity:
@@ -29,12 +42,21 @@ class Capacity:
     def __init__(self, limits: Limits, tenants: int) -> None:
         self.limits = limits
         self.threads = FairThreads(limits.max_threads)
-        self.choices = Quota(limits.max_open_choices, tenants)
+        self.choices = Quota(limits.max_open_choices or _LEAST_CHOICES, tenants)
         self.bodies = Quota(limits.max_total_body_bytes or _BODIES_AT_ONCE * limits.max_body_bytes, tenants)
         self.memory = Quota(limits.max_held_bytes, tenants)
-        self.starts: defaultdict[str, asyncio.Semaphore] = defaultdict(
-            lambda: asyncio.Semaphore(_STARTS_AT_ONCE)
-        )
+        self.arrivals: defaultdict[str, Turnstile] = defaultdict(Turnstile)  # Of requests, by tenant.
+        self.starts: defaultdict[str, Turnstile] = defaultdict(Turnstile)  # Of their choices.
+
+    @classmethod
+    def for_purges(cls, tenants: int) -> "Capacity":
+        """A little room apart, so that a tenant that has used up its share can still purge."""
+        return cls(Limits(max_open_choices=1024, max_total_body_bytes=2**24, max_held_bytes=2**27), tenants)
+
+    def follow(self, replicas: int) -> None:
+        total = self.limits.max_open_choices or max(_LEAST_CHOICES, _CHOICES_PER_REPLICA * replicas)
+        if total != self.choices.total:
+            self.choices.resize(total)
 
 
 class Claim:
@@ -53,7 +75,7 @@ class Claim:
         with self._lock:
             if self._closed or amount == self._amount:
                 return
-            if amount > self._quota.most:  # A retry could not help.
+            if amount > max(self._amount, self._quota.most):  # A retry could not help.
                 reason = f"too many {self._what}; the limit is {self._quota.most} (limits.{self._limit})"
                 raise InvalidRequestError(field, reason)
             if amount < self._amount:
@@ -109,9 +131,9 @@ class Admission(Allowance):
 
 
 class PacedService:
-    """Starts only a few of a tenant's streams in one pass of the event loop, which others then get too."""
+    """Its streams begin by passing a turnstile."""
 
-    def __init__(self, service: TokenService, starts: asyncio.Semaphore) -> None:
+    def __init__(self, service: TokenService, starts: Turnstile) -> None:
         self._service = service
         self._starts = starts
 
@@ -120,8 +142,7 @@ class PacedService:
         return self._service.info
 
     async def stream(self, request: Request) -> AsyncGenerator[Update, None]:
-        async with self._starts:
-            await asyncio.sleep(0)
+        await self._starts.enter()
         async with aclosing(self._service.stream(request)) as updates:
             async for update in updates:
                 yield update

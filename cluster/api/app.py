@@ -38,7 +38,7 @@ ENDPOINTS: tuple[Endpoint[Any], ...] = (
     Endpoint("/detokenize", tokens.DetokenizeBody, tokens.detokenize),
     Endpoint("/v1/cache/lookup", cache.LookupBody, cache.lookup),
     Endpoint("/v1/cache/prefetch", cache.PrefetchBody, cache.prefetch),
-    Endpoint("/v1/cache/purge", cache.PurgeBody, cache.purge),
+    Endpoint("/v1/cache/purge", cache.PurgeBody, cache.purge, purges=True),
 )
 _SCHEMA_REF = "#/components/schemas/{model}"
 
@@ -73,6 +73,7 @@ def create_app(
         reranker,
         settings.limits,
         Capacity(settings.limits, len(settings.tenants)),
+        Capacity.for_purges(len(settings.tenants)),
         Keyring(settings.tenants),
         PublicPrefixes(settings.public_prefixes, tokenizer),
     )

@@ -62,6 +62,7 @@ class Served:
     reranker: Reranker | None  # None if the default labels or question do not suit the model.
     limits: Limits
     capacity: Capacity
+    purge_capacity: Capacity
     keyring: Keyring
     public_prefixes: PublicPrefixes
 
@@ -116,12 +117,16 @@ class Endpoint(Generic[B]):
     body: type[B]
     handler: Callable[[Call, B], Awaitable[Response]]
     error_shape: ErrorShape = openai_error
+    purges: bool = False
 
     async def respond(self, served: Served, request: Request, send: Send) -> None:
         with ExitStack() as held:
             try:
                 tenant = served.keyring.identify(request)  # Before a byte of the body is read.
-                admission = held.enter_context(closing(Admission(served.capacity, tenant.name)))
+                capacity = served.purge_capacity if self.purges else served.capacity
+                capacity.follow(served.service.replicas)
+                await capacity.arrivals[tenant.name].enter()
+                admission = held.enter_context(closing(Admission(capacity, tenant.name)))
                 data = await read_body(request, served.limits, admission.body)
                 admission.choices.resize(1)
                 response = await while_connected(

@@ -15,18 +15,26 @@ class Quota:
     """
 
     def __init__(self, total: int, tenants: int) -> None:
-        self._own = total // (_SET_ASIDE * tenants) if tenants > 1 else total
-        self._unlent = total - self._own * max(1, tenants)
-        self.most = self._own + self._unlent * _LOAN_FACTOR // (_LOAN_FACTOR + 1)  # For one tenant.
+        self._tenants = max(1, tenants)
         self._used: Counter[str] = Counter()
         self._lock = Lock()
+        self.resize(total)
+
+    def resize(self, total: int) -> None:
+        """What has been taken stays so, even if that is more than the new total."""
+        with self._lock:
+            self.total = total
+            self._own = total // (_SET_ASIDE * self._tenants) if self._tenants > 1 else total
+            to_lend = total - self._own * self._tenants
+            self._unlent = to_lend - sum(map(self._loan, self._used.values()))
+            self.most = self._own + to_lend * _LOAN_FACTOR // (_LOAN_FACTOR + 1)  # For one tenant.
 
     def take(self, tenant: str, amount: int) -> bool:
         """All of it, or nothing."""
         with self._lock:
             loan = self._loan(self._used[tenant] + amount)
             unlent = self._unlent + self._loan(self._used[tenant]) - loan
-            if loan > _LOAN_FACTOR * unlent:
+            if loan > max(0, _LOAN_FACTOR * unlent):
                 return False
             self._unlent = unlent
             self._used[tenant] += amount

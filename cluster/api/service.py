@@ -10,6 +10,10 @@ from kvcache.tiers import Tier
 
 
 class ClusterService(TokenService, Protocol):
+    @property
+    def replicas(self) -> int:
+        """How many can serve now."""
+
     async def ready(self) -> None:
         """Raise `UnavailableError` until `info` is known."""
 

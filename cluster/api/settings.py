@@ -26,15 +26,15 @@ class Limits(Settings):
     max_logprobs: int = Field(default=20, ge=0)
     max_logit_bias: PositiveInt = 1024
     max_text_tokens: PositiveInt = 2**20
-    max_prompt_tokens: PositiveInt = 2**21
+    max_prompt_tokens: PositiveInt = 2**23
     max_reply_tokens: PositiveInt = 2**22
-    max_cpu_s: PositiveFloat = 30.0
+    max_cpu_s: PositiveFloat = 60.0
     max_read_s: PositiveFloat = 30.0
     min_body_bytes_per_s: PositiveInt = 8 * 2**10
     max_stall_s: PositiveFloat = 60.0
 
     max_connections: PositiveInt = 8192
-    max_open_choices: PositiveInt = 2048
+    max_open_choices: PositiveInt | None = None  # It follows the number of replicas.
     max_total_body_bytes: Size | None = None  # Eight times `max_body_bytes`.
     max_held_bytes: Size = 2 * 2**30
     max_threads: PositiveInt = 3

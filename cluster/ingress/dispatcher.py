@@ -104,6 +104,10 @@ class Dispatcher:
             raise UnavailableError("the model is still loading; try again shortly")
         return info
 
+    @property
+    def replicas(self) -> int:
+        return len(self._roster.serving())
+
     async def ready(self) -> None:
         _ = self.info
 

@@ -84,6 +84,7 @@ class Scripted:
         self.ending = ending
         self.requests = []
         self.open_streams = 0
+        self.replicas = 1
 
     async def ready(self):
         pass

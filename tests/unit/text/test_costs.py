@@ -4,11 +4,12 @@ import asyncio
 import json
 import random
 import time
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from itertools import pairwise
 
 import pytest
+import tokenizers
 from hypothesis import given, strategies
 from transformers import TokenizersBackend
 
@@ -122,6 +123,27 @@ def test_a_text_that_just_fits_has_the_tokens_of_the_whole(backend, words, encod
     assert len(text) in encoded and 2**15 in encoded  # It was counted in pieces first.
     with pytest.raises(InvalidRequestError, match="maximum context length"):
         Encoder(tokenizer, replace(info, max_seq_len=len(whole) - 1)).prompt(text)
+
+
+def test_text_of_very_long_tokens_is_counted_too(encoded):
+    runs = ["-" * 2**power for power in range(8)]
+    model = tokenizers.models.BPE({run: i for i, run in enumerate(runs)}, [(run, run) for run in runs[:-1]])
+    tokenizer = Tokenizer(TokenizersBackend(tokenizer_object=tokenizers.Tokenizer(model)))
+    assert tokenizer.surely_exceeds("-" * 128 * 5000, 1000) and sum(encoded) < 128 * 1500
+    assert not tokenizer.surely_exceeds("-" * 128 * 5000, 5000)
+
+
+async def test_the_tokenizers_own_memory_counts_while_it_runs(build):
+    app, text = build(max_held_bytes="16MiB"), "<turn>" * 20_000
+    assert "max_held_bytes" in (await post(app, COMPLETIONS, prompt=text * 2)).text
+    assert (await post(app, COMPLETIONS, prompt=[text] * 2)).status_code == 200
+
+
+async def test_documents_count_as_what_is_left_of_them(build):
+    response = await post(
+        build(max_prompt_tokens=20_000), RERANK, documents=["q" * 5000] * 20, max_tokens_per_doc=5
+    )
+    assert response.status_code == 200
 
 
 def test_special_tokens_are_defused_across_the_ends_of_pieces():
@@ -269,16 +291,31 @@ async def check_only_the_loud_tenant_waits(app, limit, path=COMPLETIONS, **field
     assert (await post(app, "/tokenize", "quiet", prompt="q" * 1000)).status_code == 200
 
 
-@pytest.mark.parametrize("path", [endpoint.path for endpoint in ENDPOINTS])
+@pytest.mark.parametrize("path", [endpoint.path for endpoint in ENDPOINTS if not endpoint.purges])
 async def test_open_choices_have_a_bound_that_one_tenant_cannot_fill(build, path):
     app = build(service := Scripted(ending="hang"), max_open_choices=32)
     async with pending(app, COMPLETIONS, {"prompt": ["a", "b"], "n": 11}):
         await until(lambda: service.open_streams == 22)
         await check_only_the_loud_tenant_waits(app, "max_open_choices", path)
+        assert (await post(app, "/v1/cache/purge")).status_code == 200
     service.ending = None
     assert (await post(app, COMPLETIONS, n=22)).status_code == 200
     never = await post(app, COMPLETIONS, n=23)
     assert never.status_code == 400 and "max_open_choices" in never.text
+
+
+async def test_the_bound_on_choices_follows_the_number_of_replicas(build):
+    app, wide = build(service := Scripted(ending="hang")), {"prompt": ["a"] * 256}
+    async with AsyncExitStack() as held:
+        for count in range(1, 6):
+            await held.enter_async_context(pending(app, COMPLETIONS, wide))
+            await until(lambda count=count: service.open_streams == 256 * count)
+        await check_only_the_loud_tenant_waits(app, "max_open_choices", **wide)
+        service.replicas = 2
+        await held.enter_async_context(pending(app, COMPLETIONS, wide))
+        await until(lambda: service.open_streams == 256 * 6)
+        service.replicas = 1
+        await check_only_the_loud_tenant_waits(app, "max_open_choices")
 
 
 async def test_bodies_have_a_bound_together_that_one_tenant_cannot_fill(build):
