@@ -17,7 +17,7 @@ from actors.requests import CacheReport
 from kvcache import Hit, KvCacheManager
 
 _LOOKAHEAD = 1024  # How far down one tenant's line a step looks for a job that can start.
-_BLOCKS_PER_STEP = 16384  # Matching and locking cost by the block, and every running job waits meanwhile.
+_BLOCKS_PER_STEP = 8192  # Matching and locking cost by the block, and every running job waits meanwhile.
 _CLAIM_EVERY_STEPS = 8  # A claim weighs every running job, so one that has failed is not made again at once.
 _FAILED_CLAIMS_PER_STEP = 4
 _REMEMBERED_FAMILIES = 1024

@@ -15,6 +15,7 @@ import torch
 
 from actors.backends.threads import usable_cpus
 from actors.config import EngineConfig
+from actors.engine.budget import context_per_cost
 from actors.engine.grammar import Grammars
 from actors.engine.intake import Intake
 from actors.engine.loop import EngineLoop
@@ -136,7 +137,8 @@ class EngineCore:
         self._cache.restore(restored)
         self._intake = Intake(self._cache, self.info.fingerprint, layout.vocab_size, budget)
         self._grammars = Grammars(self.checkpoint.path, self.info)
-        limits = Limits(budget, config.max_queued_requests, config.kv_cache.enable_block_reuse)
+        context = context_per_cost(layout.weight_bytes * config.tensor_parallel_size, plan)
+        limits = Limits(budget, config.max_queued_requests, config.kv_cache.enable_block_reuse, context)
         self._scheduler = Scheduler(self._cache, limits, replica_id)
         self._report()
         overlaps = layout.on_gpu if config.overlap_steps is None else config.overlap_steps

@@ -15,6 +15,7 @@ from actors.engine.job import Job
 TURN_STEPS = 32
 # Swapping sequences in and out of the pool costs by their length, so a turn lasts longer against a long one.
 _SWAPPED_TOKENS_PER_STEP = 64
+_RECOMPUTED_TOKENS_PER_TOKEN = 4  # And longer still where swapping has meant computing them again.
 
 Size = Callable[[Job], float]
 
@@ -68,7 +69,7 @@ class Tenants:
     def serve(self, grants: dict[Job, int]) -> None:
         for job, tokens in grants.items():
             if tokens:
-                self.of(job).served_at = self.step + 1
+                job.served_at = self.of(job).served_at = self.step + 1
 
     def begin_turn(self, job: Job) -> None:
         """Call it before the victims are preempted, so that they line up behind this job's tenant.
@@ -172,17 +173,22 @@ class Tenants:
         if not claimant.running and claimant.ticket < tenant.ticket:
             return False
         swapped_tokens = min(swapped_tokens, sum(job.strands[0].goal for job in tenant.running))
-        return self._in_turn(tenant, swapped_tokens // _SWAPPED_TOKENS_PER_STEP)
+        return self._in_turn(tenant, swapped_tokens)
 
-    def _in_turn(self, tenant: Tenant, extra_steps: int = 0) -> bool:
+    def _in_turn(self, tenant: Tenant, swapped_tokens: int = 0) -> bool:
         """A turn also lasts until its job is further than ever, so that starting over is no livelock."""
         if tenant.turn is None:
             return False
         job, progress, step = tenant.turn
-        if self.step < step + TURN_STEPS + extra_steps:
+        if self.step < step + TURN_STEPS + swapped_tokens // _SWAPPED_TOKENS_PER_STEP:
             return True
-        # A prompt that started over gets twice as far, or its attempts would take quadratic time.
-        further = max(TURN_STEPS, min(job.to_regain - progress, job.strands[0].prompt_tokens - job.to_regain))
+        lost = job.to_regain - progress
+        further = max(
+            TURN_STEPS,
+            # A prompt that started over gets twice as far, or its attempts would take quadratic time.
+            min(lost, job.strands[0].prompt_tokens - job.to_regain),
+            min(lost, swapped_tokens) // _RECOMPUTED_TOKENS_PER_TOKEN,
+        )
         return not job.done and job.progress < max(progress, job.to_regain) + further
 
     def _unseat(self, tenant: Tenant, job: Job) -> None:

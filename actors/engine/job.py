@@ -37,6 +37,7 @@ class Job(ABC):
         self.suspect = False  # It was in a step that failed, so it next runs alone.
         self.lane: int | None = None  # The size class of the part of its prompt that the cache lacks.
         self.no_room_at: list[int] | None = None  # It could not start with so many slots in use.
+        self.served_at = 0  # The step after the last in which it had a part of a divided budget.
         self.to_regain = 0  # The progress that makes up for the work that it has lost.
 
     @property

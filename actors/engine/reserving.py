@@ -47,6 +47,14 @@ class Reserver:
             return Want(len(lacking), decodes=True)
         return Want(sum(lacking), token_cost=self.token_cost(first))
 
+    def deep_decoders(self, wants: dict[Job, Want]) -> dict[Job, Want]:
+        """The decoding jobs whose tokens cost more than one. A job that `wants` lacks is decoding one."""
+        deep, least = {}, 2 * self._context_per_cost
+        for job in self._tenants.running:
+            if (context := job.strands[0].goal) >= least and (want := wants.get(job, ONE_TOKEN)).decodes:
+                deep[job] = Want(want.tokens, True, self._cost_at(context))
+        return deep
+
     def token_cost(self, strand: Strand) -> int:
         context = strand.origin[1] if strand.origin else strand.computed + strand.under_way
         return self._cost_at(context)

@@ -66,13 +66,6 @@ class Scheduler:
         if job.strands[0].max_hit is None:
             job.fetch = self._cache.fetch(job.strands[0].chain, job.policy.owner)
 
-    def purge(self, scopes: set[Scope]) -> int:
-        """Requests that began before a purge finish, and leave nothing behind."""
-        for job in (*self.running, *self.preempted, *self.waiting):
-            if job.policy.owner.within(scopes):
-                job.stop_storing()
-        return self._cache.purge(scopes)
-
     def cancel(self, job: Job) -> None:
         if not job.done:
             self._end(job)
@@ -189,12 +182,14 @@ class Scheduler:
 
     def _grants(self, pieces: int, wants: dict[Job, Want]) -> dict[Job, int]:
         """The tokens for each of `wants`. If the budget is short, also for the jobs that have pieces."""
-        if pieces + sum(want.tokens * want.token_cost for want in wants.values()) <= self._budget:
+        deep = self._reserver.deep_decoders(wants) if len(self._tenants.present) > 1 else {}
+        demand = wants | deep
+        pieces -= len(demand) - len(wants)
+        if pieces + sum(want.cost for want in demand.values()) <= self._budget:
             return {job: want.tokens for job, want in wants.items()}
         tenants = sorted(self._tenants.present.values(), key=lambda tenant: tenant.served_at)
-        return divide(
-            self._budget, [{job: wants.get(job, ONE_TOKEN) for job in each.running} for each in tenants]
-        )
+        demands = [{job: demand.get(job, ONE_TOKEN) for job in tenant.running} for tenant in tenants]
+        return divide(self._budget, demands, self._tenants.step)
 
     def _still_running(self, pieces: list[Piece]) -> list[Piece]:
         running = set(self.running)

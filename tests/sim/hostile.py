@@ -18,16 +18,19 @@ from actors.requests import (
 )
 from kvcache import InsufficientQuotaError, plan_memory
 from tests.sim.model import VOCAB, PagedModel
+from tests.sim.purges import Purges
 from tests.sim.simulator import Simulation
 from tests.sim.storage import FakeStorage
-from tests.sim.waits import Waits
 
 LENGTH = 160
 MOST_TURNS = 20_000
+MOST_WORK = 3  # Tokens computed for each that the requests would take with no cache and no preemption.
 MANNERS = ("choices", "beams", "scoring", "prompts", "stream", "quiet")
 
 
 class HostileSimulation(Simulation):
+    context_per_cost = LENGTH // 3  # So that the end of a long prompt sits out steps.
+
     def __init__(self, seed):
         super().__init__(seed)
         rng, groups = self.rng, self.plan.groups
@@ -44,14 +47,9 @@ class HostileSimulation(Simulation):
         self.model, self.connector = PagedModel(self.plan, self.storage), None
         self.manners = {name: rng.choice(MANNERS) for name in "abcde"[: rng.randint(2, 5)]}
         self.stores = {name: rng.random() < 0.7 for name in self.manners}
-        self.answered = set()
+        self.answered, self.needed_tokens = set(), 0
+        self.purges = Purges(self.plan, self.storage, None, self.purges.rng, self.seen)
         self.boot()
-        self.own_waits = Waits(self.cache, self.budget)
-
-    def launch(self, batch):
-        if batch:
-            self.own_waits.check(batch, self.open)
-        return super().launch(batch)
 
     def run(self):
         arrivals = {name: self.rng.randrange(60) for name in self.manners}
@@ -64,6 +62,7 @@ class HostileSimulation(Simulation):
                     self.send(self.requests(name, manner))
             self.turn()
         assert self.answered == self.manners.keys(), "a tenant never got an answer"
+        assert self.scheduler.counters["computed_tokens"] <= MOST_WORK * self.needed_tokens, "it thrashes"
         for job in self.open:
             self.scheduler.cancel(job)
         self.open.clear()
@@ -97,12 +96,19 @@ class HostileSimulation(Simulation):
                 return
             else:
                 self.open[job] = request, Update()
+                self.needed_tokens += needed_tokens(request)
 
     def judge(self, job, request, whole):
         super().judge(job, request, whole)
         if job.error is None:
             self.answered.add(job.policy.tenant)
             self.seen[f"answered: {self.manners[job.policy.tenant]}"] += 1
+
+
+def needed_tokens(request):
+    if isinstance(request, ScoreRequest):
+        return len(request.query) + sum(map(len, request.items))
+    return len(request.prompt) + request.max_tokens * getattr(request, "width", 1)
 
 
 def simulate(seeds):

@@ -17,6 +17,7 @@ from tests.sim.connector import FakeConnector
 from tests.sim.model import VOCAB, PagedModel
 from tests.sim.purges import Purges
 from tests.sim.storage import FakeStorage
+from tests.sim.waits import Waits
 from tests.sim.workload import Workload, answer, random_cache
 
 TURN_S = 0.01
@@ -24,6 +25,8 @@ MOST_CALM_TURNS = 20_000  # A host tier of one slot passes pages down one at a t
 
 
 class Simulation:
+    context_per_cost = 512
+
     def __init__(self, seed, shards=1):
         self.rng = rng = random.Random(seed)
         self.config, self.plan = random_cache(rng, shards)
@@ -54,9 +57,11 @@ class Simulation:
             connector=self.connector,
         )
         self.intake = Intake(self.cache, "model", VOCAB, self.budget)
-        self.scheduler = Scheduler(self.cache, Limits(self.budget, 12, self.config.enable_block_reuse), "sim")
+        limits = Limits(self.budget, 12, self.config.enable_block_reuse, self.context_per_cost)
+        self.scheduler = Scheduler(self.cache, limits, "sim")
         self.reader, self.open, self.poisoned, self.exports = EventReader(), {}, set(), []
         self.ahead, self.results = None, []
+        self.waits = Waits(self.cache, limits)
         self.cache.advance(self.now)
         if self.storage.files:
             self.seen["restored"] += 1
@@ -175,6 +180,7 @@ class Simulation:
         if batch is None:
             return None
         assert sum(len(span.tokens) for span in batch.step.spans) <= self.budget
+        self.waits.check(batch, self.open, self.scheduler.running)
         self.seen["page copies"] += len(batch.step.copies)
         for span in batch.step.spans:
             span.page_tables = [list(table) for table in span.page_tables]

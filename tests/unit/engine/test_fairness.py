@@ -24,9 +24,9 @@ _READING = TokenLogprob(1, -1.0, tuple((token, -1.0 - token) for token in range(
 class Replica(Rig):
     """Steps as the engine's loop does, with a model that costs nothing. `test_waits.py` checks answers."""
 
-    def __init__(self, overlaps, budget=64, queue=64, **settings):
+    def __init__(self, overlaps, budget=64, queue=64, context_per_cost=4096, **settings):
         super().__init__(budget=budget, **{"seq_len": 4000, "max_gpu_total_bytes": 8000 * SLOT} | settings)
-        self.scheduler = Scheduler(self.cache, Limits(budget, queue, context_per_cost=4096), "rig")
+        self.scheduler = Scheduler(self.cache, Limits(budget, queue, True, context_per_cost), "rig")
         self.overlaps, self.ahead, self.steps_ahead = overlaps, None, 0
 
     def step(self):
@@ -238,6 +238,24 @@ def test_two_long_sequences_that_cannot_share_the_pool_do_not_swap_every_turn(re
     assert 2 <= rig.scheduler.counters["preemptions"] <= 4
 
 
+def test_two_that_must_compute_again_what_they_swap_swap_less_often_still(replica):
+    rig = replica(budget=512, seq_len=10_000, max_gpu_total_bytes=2500 * SLOT)
+    rig.steps_until(*(rig.submit(words(8000), 1000, cache=policy) for policy in (HOG, QUIET)))
+    assert rig.scheduler.counters["recomputes"] and rig.computed < 2 * (2 * 9000)
+
+
+def test_many_long_sequences_decode_a_few_at_a_time_only_beside_another_tenant(replica):
+    rig = replica(budget=64, context_per_cost=100)
+    hog = choices(rig, 7, prompt=2100, max_tokens=500)
+    rig.run(40)
+    assert rig.run(1) == dict.fromkeys(hog, 1)
+    neighbour = rig.neighbour()
+    rig.run(2)
+    tokens = rig.run(14)
+    assert (tokens[neighbour], tokens.total()) == (14, 14 + 14 * (63 // 21))
+    assert min(tokens[job] for job in hog) >= 4
+
+
 def test_tenants_split_a_step_evenly_however_many_prompts_each_has(replica):
     rig = replica(budget=64)
     hog = [rig.submit(words(size, 100 * size), cache=HOG) for size in (3000, 400)]
@@ -314,10 +332,25 @@ def test_a_chunk_deep_in_a_prompt_shrinks_only_while_a_short_request_is_there(re
     assert rig.run(160)[long] == 160 * 512
     neighbour = rig.neighbour(policy)
     rig.run(2)
-    assert rig.run(10) == {long: 10 * 26, neighbour: 10}
+    assert rig.run(10) == {long: 10 * 32, neighbour: 10}
     rig.steps_until(neighbour)
     rig.run(2)
     assert rig.run(1)[long] == 512
+
+
+def test_a_prompt_whose_least_chunk_is_beyond_its_share_sits_out_steps_unless_all_would(replica):
+    rig = replica(budget=64, context_per_cost=256)
+    long = rig.submit(words(3900), cache=HOG)
+    rig.run(33)
+    neighbour = rig.neighbour()
+    rig.run(2)
+    steps = [rig.run(1) for _ in range(16)]
+    assert [step[neighbour] for step in steps] == [1] * 16
+    assert sorted(step[long] for step in steps) == [0] * 12 + [32] * 4
+    assert rig.steps_ahead == (33 + 2 + 16) * rig.overlaps
+    rig.submit(words(3900), cache=QUIET)
+    while not long.done:
+        assert rig.step()
 
 
 def test_a_large_model_counts_its_attention_at_a_far_longer_context_than_a_small_one():
@@ -336,5 +369,5 @@ def test_many_forks_of_a_long_prompt_start_a_few_in_each_step(replica):
     rig.steps_until(rig.submit(words(25_000), cache=HOG))
     choices(rig, 12, prompt=25_000)
     assert all(len(rig.step().pieces) <= most for most in (3, 6, 9))
-    rig.run(3)
+    rig.run(9)
     assert rig.seats() == {"hog": 12}
