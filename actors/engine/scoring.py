@@ -31,9 +31,11 @@ class _Scoring(Job):
 
     @property
     def progress(self) -> int:
-        prefix = len(self._prefix)
-        forked = sum(max(0, fork.computed - prefix) for fork in self.strands[1:])
-        return self._base.computed + forked + self._scored_tokens
+        return self._base.computed + sum(map(self._own_tokens, self.strands[1:])) + self._scored_tokens
+
+    def _own_tokens(self, fork: Strand) -> int:
+        """Where the pool is too small to keep the query, each fork computes that too."""
+        return max(0, fork.computed - self._base.computed)
 
     def _size(self, index: int) -> int:
         return len(self._request.items[index]) + len(self._suffix)
@@ -114,7 +116,7 @@ class ForkedScoring(_Scoring):
         if strand.behind:
             return
         if strand is not self._base:
-            self._scored_tokens += self._size(self._forks[strand])
+            self._scored_tokens += self._own_tokens(strand)
             self._record([self._forks.pop(strand)], result.scores[0])
             strand.release()
         elif self._empty:
