@@ -8,7 +8,7 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
@@ -203,11 +203,14 @@ def test_a_flood_of_streams_gets_429_and_the_ingress_goes_on_answering(running, 
         for _, writer in connections:
             writer.write(request)
         heads = [asyncio.create_task(reader.readuntil(b"\r\n\r\n")) for reader, _ in connections]
-        with suppress(TimeoutError):  # Those in the replica's queue have no answer yet.
-            await asyncio.wait_for(asyncio.gather(*heads), 10)
+        async with asyncio.timeout(120):  # Those in the replica's queue get no answer for a long time.
+            while sum(head.done() and head.result()[9:12] != b"200" for head in heads) < requests // 4:
+                await asyncio.sleep(0.2)
+        await asyncio.sleep(2)
+        answered = [head.result() for head in heads if not head.cancel()]
         for _, writer in connections:
             writer.transport.abort()
-        return [head.result() for head in heads if not head.cancelled()]
+        return answered
 
     with neighbour(running, "/tokenize"):
         heads = asyncio.run(flood())
