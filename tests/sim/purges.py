@@ -55,8 +55,8 @@ class Purges:
         self.open = []  # Each purge's answer, and the names of the pages that it covered.
         self.unused = set()  # The scopes that no request has used since their purge.
         storage.lags = True
-        if connector:
-            connector.keeps_record = rng.random() < 0.5
+        if connector:  # With no record in either place, nothing is promised of a crash.
+            connector.keeps_record = rng.random() < 0.5 or self.records is None
 
     def crash(self):
         self.seen["crashes in mid-purge"] += self.unfinished
