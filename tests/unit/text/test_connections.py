@@ -176,3 +176,11 @@ async def test_a_client_that_never_reads_a_whole_reply_is_dropped(serving, caplo
         reader = await connect(large)  # It needs all the choices that the first one held.
         assert await reader.status() == 200
         assert json.loads(reader.body)["choices"][63]["prompt_token_ids"] == [200] * 60_000
+
+
+async def test_a_client_that_never_reads_its_stream_is_dropped_and_its_work_ends(serving, caplog):
+    service = Scripted([70] * 20_000, stride=100, ending="hang")
+    async with serving(service, max_stall_s=1) as connect:
+        await connect(request(max_tokens=20_001, n=16, logprobs=0, stream=True))
+        await until(lambda: "stopped reading" in caplog.text)
+        await until(lambda: not connect.open and not service.open_streams)

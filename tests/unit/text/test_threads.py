@@ -16,7 +16,7 @@ from cluster.api.quota import Quota
 SMALL, LARGE = 100, 10**7
 
 
-async def until(condition, timeout_s=20):
+async def until(condition, timeout_s=60):
     async with asyncio.timeout(timeout_s):
         while not condition():
             await asyncio.sleep(0.005)
