@@ -1,5 +1,6 @@
 """How a process reaches the index: in Redis, or in a deployment that hosts the embedded store."""
 
+import os
 from typing import Any
 
 import ray
@@ -16,7 +17,9 @@ IndexAddress = str | DeploymentHandle[Any]  # A Redis URL, or the deployment.
 def open_index(address: IndexAddress, app_name: str) -> IndexStore:
     if isinstance(address, str):
         # The scope differs between Ray clusters and between applications, so that they can share a Redis.
-        return RedisStore(address, f"{ray.get_runtime_context().get_session_name()}/{app_name}")
+        scope = f"{ray.get_runtime_context().get_session_name()}/{app_name}"
+        # While an upgrade runs two clusters behind one address, a purge may arrive at either.
+        return RedisStore(address, scope, purge_scope=os.environ.get("SALTERN_PURGE_SCOPE"))
     return _HostedStore(PinnedHandle(address))
 
 

@@ -13,6 +13,9 @@ applications:
       # A replica asks Ray for the product of these two in GPUs, all on one node.
       tensor_parallel_size: 1
       context_parallel_size: 1
+      # For each ingress to listen on this port of its node, with no proxy between. Then also set
+      # SALTERN_INGRESS_HOST to 0.0.0.0 in env_vars below, and have your load balancer probe /-/healthz.
+      # ingress_port: 8001
     # Serve's faster transport. Here it also holds for a deployment whose ray_actor_options are replaced.
     runtime_env:
       env_vars:

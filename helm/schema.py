@@ -24,10 +24,14 @@ _TYPES = {bool: "boolean", int: "integer", str: "string", list: "array", dict: "
 _NARROWER: dict[str, dict[str, Any]] = {
     "pullPolicy": {"enum": ["Always", "IfNotPresent", "Never"]},
     "type": {"enum": ["ClusterIP", "NodePort", "LoadBalancer"]},
+    "legacy": {"enum": ["auto", "keep", "drop", "none"]},
+    "upgradeStrategy": {"enum": ["NewCluster", "None"]},
     "sharedMemory": {"pattern": "^[1-9][0-9]*[MG]i$"},
     "maxSurgePercent": {"minimum": 0, "maximum": 100},
     **{name: {"minimum": 1} for name in ("minReplicas", "maxReplicas", "targetRequests")},
-    **{name: {"minimum": 0} for name in ("upscaleDelaySeconds", "downscaleDelaySeconds", "maxUnavailable")},
+    "reconnectTimeoutSeconds": {"minimum": 1},
+    **{name: {"minimum": 0} for name in ("upscaleDelaySeconds", "downscaleDelaySeconds")},
+    **{name: {"minimum": 0} for name in ("initialReplicas", "maxUnavailable")},
 }
 _SIZE = r"^ *([0-9]+\.?[0-9]*|\.[0-9]+) *([KMGTPkmgtp][iI]?)?[Bb]? *$"
 
@@ -37,6 +41,7 @@ def values_schema() -> dict[str, Any]:
     config = _for_helm(ClusterConfig.model_json_schema())
     definitions = config.pop("$defs")
     del config["properties"]["redis_url"]  # It would put a password where anyone can read it.
+    del config["properties"]["ingress_port"]  # The Service, the probes and the NetworkPolicy depend on it.
     schema["properties"] |= {"config": config, "global": {"type": "object"}}
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema, "$defs": definitions}
 

@@ -5,8 +5,8 @@ image:
   pullPolicy: IfNotPresent
   pullSecrets: []  # Names of Secrets.
 
-# Any setting of docs/configuration.md, but for redis_url, which comes from `redis` below.
-# `replicas` is also the number of worker pods: each runs one.
+# Any setting of docs/configuration.md, but for redis_url and ingress_port, which the chart sets.
+# `replicas` is also the number of worker pods, and `ingress_replicas` that of ingress pods: each runs one.
 config:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
 
@@ -15,6 +15,7 @@ autoscaling:
   enabled: false
   minReplicas: 1
   maxReplicas: 4
+  initialReplicas: 0  # How many a new cluster needs before it takes over in an upgrade. 0: minReplicas.
   targetRequests: 32  # Running and waiting, per replica.
   upscaleDelaySeconds: 30
   downscaleDelaySeconds: 600  # A replica that goes takes most of its cache with it.
@@ -23,18 +24,34 @@ autoscaling:
 # At 0, a cluster of one replica answers 503 while that one restarts.
 maxSurgePercent: 0
 
+# For changes to the pods, such as another image. NewCluster starts a second Ray cluster, on spare GPUs.
+# With None, delete the RayCluster straight after the upgrade. The API is away until the next has started.
+upgradeStrategy: NewCluster
+
 # Secrets that you create. No key is ever written in these values.
 secrets:
   apiKeys: ""  # Has one entry for each tenant, named as its api_key_env.
   hubToken: ""  # Has the entry `token`, for gated models.
   adminKey: ""  # Has the entry `admin-key`. Empty: one is generated, and kept through upgrades.
 
-# Runs Ray's control processes and the ingress, which tokenizes and routes. It runs no model.
+# Runs Ray's control processes. No request passes through it.
 head:
   resources:
     requests: {cpu: "2", memory: 6Gi}
     limits: {memory: 6Gi}
   sharedMemory: 1Gi
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  annotations: {}
+
+# Each runs one ingress, which holds clients' connections, checks keys, tokenizes and routes.
+ingressPods:
+  resources:  # Memory must also hold config.limits.max_held_bytes.
+    requests: {cpu: "1", memory: 6Gi}
+    limits: {memory: 6Gi}
+  sharedMemory: 256Mi
+  # Each of these four that is empty is the head's.
   nodeSelector: {}
   tolerations: []
   affinity: {}
@@ -52,7 +69,7 @@ worker:
   affinity: {}
   annotations: {}
 
-env: []  # For the head and the workers.
+env: []  # For every pod of Ray.
 
 modelCache:
   existingClaim: ""  # ReadWriteMany. Empty: each pod downloads the model for itself.
@@ -71,9 +88,24 @@ redis:
   nodeSelector: {}
   tolerations: []
 
+# Keeps the state of Ray's head in a second Redis, so that the other pods serve on while the head is replaced.
+faultTolerance:
+  enabled: false
+  reconnectTimeoutSeconds: 3600  # Then they exit. Moving a volume off a dead node can outlast KubeRay's 600.
+  redisAddress: ""  # HOST:PORT of an outside Redis that persists. Empty: the chart runs one, of redis.image.
+  existingSecret: ""  # Has the entry `password`, for the outside Redis.
+  storageClassName: ""  # Empty: the default class.
+  size: 2Gi
+  resources:
+    requests: {cpu: 250m, memory: 1Gi}
+    limits: {memory: 1Gi}
+
 service:
   type: ClusterIP
   annotations: {}
+  # What becomes of the Service that chart 0.1.0 left to KubeRay: keep, drop, or none if you never had it.
+  # auto is keep, unless helm sees a cluster without it. See "Upgrade from chart 0.1.0" in docs/kubernetes.md.
+  legacy: auto
 
 ingress:
   enabled: false
@@ -105,7 +137,7 @@ networkPolicy:
 
 podDisruptionBudget:
   enabled: true
-  maxUnavailable: 1  # Workers.
+  maxUnavailable: 1  # Workers. Ingress pods go one at a time.
 
 podMonitor:
   enabled: false

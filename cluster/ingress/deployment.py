@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import os
 import sys
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from typing import Any
 
 from fastapi import FastAPI
 from ray.serve.handle import DeploymentHandle
+from starlette.types import ASGIApp
 
 from actors.index import IndexAddress
 from actors.models.checkpoint import Checkpoint
@@ -17,15 +19,18 @@ from cluster.api.admin import admin_guard
 from cluster.api.app import create_app
 from cluster.config import ClusterConfig
 from cluster.ingress.dispatcher import Dispatcher
+from cluster.ingress.port import OwnPort
 from cluster.monitoring.request_ids import RequestIds
 from cluster.monitoring.routes import monitoring_router
 
 logger = logging.getLogger(__name__)
 
 
-def http_app(
-    dispatcher: Dispatcher, config: ClusterConfig, *, loopback: bool, proxied: bool = False
-) -> FastAPI:
+def http_app(dispatcher: Dispatcher, config: ClusterConfig, *, loopback: bool) -> ASGIApp:
+    return RequestIds(_routes(dispatcher, config, loopback=loopback), proxied=False)
+
+
+def _routes(dispatcher: Dispatcher, config: ClusterConfig, *, loopback: bool) -> FastAPI:
     path = Checkpoint.open(config.model, config.revision, weights=False).path
     admin_key = os.environ.get("SALTERN_ADMIN_KEY") or None
     if not (loopback or config.tenants):
@@ -35,7 +40,6 @@ def http_app(
     with _without_torch():
         app = create_app(dispatcher, path, config.model_name, config, admin_key=admin_key, loopback=loopback)
     app.include_router(monitoring_router(dispatcher.readings, config, admin_guard(admin_key, loopback)))
-    app.add_middleware(RequestIds, proxied=proxied)
     return app
 
 
@@ -52,16 +56,33 @@ def _without_torch() -> Iterator[None]:
 
 
 class Ingress:
+    _port: OwnPort | None = None
+
     async def __init__(  # type: ignore[misc]
         self, config: ClusterConfig, replicas: DeploymentHandle[Any], index: IndexAddress
     ) -> None:
         self._dispatcher = Dispatcher.connect(config, replicas, index)
-        # Serve's proxy decides who can connect, so the admin routes always need their key.
-        self._app = await asyncio.to_thread(http_app, self._dispatcher, config, loopback=False, proxied=True)
-        await self._dispatcher.settle()  # In a rolling update, the old ingress serves until this returns.
+        # Serve gives up for good after three failed starts, so an outage of the hub must not be one.
+        await asyncio.to_thread(
+            Checkpoint.open, config.model, config.revision, weights=False, patience_s=math.inf
+        )
+        # Serve's proxy may forward from anywhere, so the admin routes always need their key.
+        self._routes = await asyncio.to_thread(_routes, self._dispatcher, config, loopback=False)
+        # In a rolling update, the old ingress serves until this constructor returns.
+        if not config.ingress_port:
+            await self._dispatcher.settle()
+        else:
+            await self._dispatcher.await_takeover()
+            self._port = OwnPort(RequestIds(self._routes, proxied=False), self._dispatcher, config)
 
-    def __serve_build_asgi_app__(self) -> FastAPI:
-        return self._app
+    def __serve_build_asgi_app__(self) -> ASGIApp:
+        return RequestIds(self._routes, proxied=True)
+
+    async def check_health(self) -> None:
+        if self._port:
+            self._port.check_health()
 
     async def __del__(self) -> None:
+        if self._port:
+            await self._port.drain()
         await self._dispatcher.close()

@@ -92,6 +92,16 @@ class Dispatcher:
         while self._roster.handle.replicas() and not self._roster.serving():
             await asyncio.sleep(POLL_S)
 
+    async def await_takeover(self) -> None:
+        """Wait until clients may be sent here: for one usable replica, or in a new cluster for all.
+
+        In an update to another model, only the replicas that this ingress cannot use have served.
+        """
+        roster, in_use = self._roster, False
+        while not (roster.serving() and (in_use or roster.started)):
+            await asyncio.sleep(POLL_S)
+            in_use |= any(each.greeting and each.greeting.has_served for each in roster.members.values())
+
     async def close(self) -> None:
         for task in self._tasks:
             task.cancel()

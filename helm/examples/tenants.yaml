@@ -19,10 +19,10 @@ autoscaling:
   minReplicas: 2
   maxReplicas: 8
 
-head:
+ingressPods:
   resources:
-    requests: {cpu: "6", memory: 12Gi}
-    limits: {memory: 12Gi}
+    requests: {cpu: "2", memory: 8Gi}
+    limits: {memory: 8Gi}
 
 worker:
   resources:

@@ -31,6 +31,58 @@ helm.sh/chart: {{ .Chart.Name }}-{{ .Chart.Version }}
 {{ .Values.autoscaling.enabled | ternary .Values.autoscaling.maxReplicas (.Values.config.replicas | default 1) }}
 {{- end }}
 
+{{- define "saltern.initialReplicas" -}}
+{{ and .Values.autoscaling.enabled .Values.autoscaling.initialReplicas | default (include "saltern.minReplicas" .) }}
+{{- end }}
+
+{{- define "saltern.ingressReplicas" -}}
+{{ .Values.config.ingress_replicas | default 1 }}
+{{- end }}
+
+{{/* Not 8000, where Serve's proxies listen while KubeRay's Service is kept. */}}
+{{- define "saltern.ingressPort" }}8001{{ end }}
+
+{{/*
+Chart 0.1.0 had KubeRay make the Service that is named after the release. Helm cannot take that over, and
+deleting it would lose its addresses. So it is kept until the user drops it, and the chart's gets another name.
+Gives keep, drop, or nothing if the name is free.
+*/}}
+{{- define "saltern.legacy" -}}
+{{- $advice := "--reuse-values leaves out the values that chart 0.1.0 lacked; use --reset-then-reuse-values" -}}
+{{- $choice := required $advice .Values.service.legacy -}}
+{{- if eq $choice "auto" -}}
+{{- $found := lookup "v1" "Service" .Release.Namespace (include "saltern.name" .) -}}
+{{- $theirs := dig "metadata" "labels" "ray.io/originated-from-cr-name" "" $found -}}
+{{- /* Even an empty list has its kind, so no list at all means that helm sees no cluster. */ -}}
+{{- if or $theirs (not (lookup "v1" "Service" .Release.Namespace "")) }}keep{{ end -}}
+{{- else if ne $choice "none" -}}
+{{- $choice -}}
+{{- end -}}
+{{- end }}
+
+{{- define "saltern.keepsLegacy" -}}
+{{- if eq (include "saltern.legacy" .) "keep" }}true{{ end -}}
+{{- end }}
+
+{{- define "saltern.service" -}}
+{{ include "saltern.name" . }}{{ if include "saltern.legacy" . }}-api{{ end }}
+{{- end }}
+
+{{/* The Service that answers throughout an upgrade: the chart's selects no pod of chart 0.1.0. */}}
+{{- define "saltern.entry" -}}
+{{ include (include "saltern.keepsLegacy" . | empty | ternary "saltern.service" "saltern.name") . }}
+{{- end }}
+
+{{- define "saltern.drainSeconds" -}}
+{{ .Values.config | dig "drain_timeout_s" 120 | ceil | int }}
+{{- end }}
+
+{{/* What Serve allows a replica: to finish its requests, to hand over its pages, and to write to disk. */}}
+{{- define "saltern.replicaStopSeconds" -}}
+{{- $flush := .Values.config.kv_cache | default dict | dig "shutdown_flush_s" 10 | ceil | int -}}
+{{ add (include "saltern.drainSeconds" .) 20 $flush }}
+{{- end }}
+
 {{/* Of one replica. */}}
 {{- define "saltern.ranks" -}}
 {{ mul (.Values.config.tensor_parallel_size | default 1) (.Values.config.context_parallel_size | default 1) }}
@@ -42,6 +94,22 @@ helm.sh/chart: {{ .Chart.Name }}-{{ .Chart.Version }}
 
 {{- define "saltern.redisSecret" -}}
 {{ .Values.redis.existingSecret | default (printf "%s-redis" (include "saltern.name" .)) }}
+{{- end }}
+
+{{- define "saltern.gcsRedis" -}}
+{{ include "saltern.name" . }}-gcs
+{{- end }}
+
+{{/* Also after it is turned off, while the cluster that is being replaced still keeps its state there. */}}
+{{- define "saltern.runsGcsRedis" -}}
+{{- if and .Values.faultTolerance.enabled (not .Values.faultTolerance.redisAddress) -}}
+true
+{{- else if .Capabilities.APIVersions.Has "ray.io/v1/RayCluster" -}}
+{{- $address := printf "%s:6379" (include "saltern.gcsRedis" .) -}}
+{{- range (lookup "ray.io/v1" "RayCluster" .Release.Namespace "").items -}}
+{{- if eq (dig "spec" "gcsFaultToleranceOptions" "redisAddress" "" .) $address }}true{{ end -}}
+{{- end -}}
+{{- end -}}
 {{- end }}
 
 {{/* (list . SECRET ENTRY): what the installed Secret holds, or else something new. */}}
@@ -67,7 +135,7 @@ imagePullSecrets:
 {{- end }}
 {{- end }}
 
-{{/* Of `head`, `worker` or `redis`. */}}
+{{/* Of `head`, `ingressPods`, `worker` or `redis`. */}}
 {{- define "saltern.placement" -}}
 {{- range $key, $value := pick . "nodeSelector" "tolerations" "affinity" "runtimeClassName" }}
 {{- if $value }}
@@ -84,6 +152,14 @@ imagePullSecrets:
 {{- end -}}
 {{- if gt (int .Values.autoscaling.minReplicas) (int .Values.autoscaling.maxReplicas) -}}
 {{- fail "autoscaling.minReplicas is above autoscaling.maxReplicas" -}}
+{{- end -}}
+{{- with .Values.autoscaling -}}
+{{- if and .initialReplicas (or (lt (int .initialReplicas) (int .minReplicas)) (gt (int .initialReplicas) (int .maxReplicas))) -}}
+{{- fail "autoscaling.initialReplicas is not between minReplicas and maxReplicas" -}}
+{{- end -}}
+{{- end -}}
+{{- if and .Values.faultTolerance.existingSecret (not .Values.faultTolerance.redisAddress) -}}
+{{- fail "faultTolerance.existingSecret needs faultTolerance.redisAddress, the Redis that it is for" -}}
 {{- end -}}
 {{- if and (eq (.Values.config.backend | default "") "cuda") (not .Values.worker.gpu) -}}
 {{- fail "config.backend is cuda, and worker.gpu is false" -}}

@@ -12,7 +12,8 @@
 {{- $_ := set $args "backend" "cuda" -}}
 {{- end -}}
 {{- with include "saltern.diskPath" . }}{{ $_ := set $args.kv_cache "disk_cache_path" . }}{{ end -}}
-proxy_location: EveryNode
+{{- $_ := set $args "ingress_port" (include "saltern.ingressPort" . | atoi) -}}
+proxy_location: {{ if include "saltern.keepsLegacy" . }}EveryNode{{ else }}Disabled{{ end }}
 http_options: {host: 0.0.0.0, port: 8000}
 applications:
   - name: saltern
@@ -33,13 +34,16 @@ applications:
         autoscaling_config:
           min_replicas: {{ include "saltern.minReplicas" . }}
           max_replicas: {{ include "saltern.maxReplicas" . }}
+          {{- if and .Values.autoscaling.enabled .Values.autoscaling.initialReplicas }}
+          initial_replicas: {{ .Values.autoscaling.initialReplicas }}
+          {{- end }}
           target_ongoing_requests: {{ .Values.autoscaling.targetRequests }}
           upscale_delay_s: {{ .Values.autoscaling.upscaleDelaySeconds }}
           downscale_delay_s: {{ .Values.autoscaling.downscaleDelaySeconds }}
       - name: Ingress
-        num_replicas: {{ .Values.config.ingress_replicas | default 1 }}
-        # Only the head has the API keys, and a worker that ran an ingress could not be scaled away.
+        num_replicas: {{ include "saltern.ingressReplicas" . }}
+        # Only the ingress pods have this resource, one each.
         ray_actor_options:
           num_cpus: 0
-          resources: {"node:__internal_head__": 0.001}
+          resources: {ingress: 1}
 {{- end }}

@@ -26,7 +26,7 @@ spec:
             pathType: Prefix
             backend:
               service:
-                name: {{ include "saltern.name" $ }}
+                name: {{ include "saltern.entry" $ }}
                 port: {number: 8000}
           {{- end }}
 {{- end }}

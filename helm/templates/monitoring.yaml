@@ -5,15 +5,18 @@ metadata:
   name: {{ include "saltern.name" . }}
   labels: {{ include "saltern.labels" . | fromYaml | merge (dict) .Values.podMonitor.labels | toJson }}
 spec:
-  # Every pod would answer for the whole cluster, so only one is asked.
   selector:
     matchLabels:
       {{- include "saltern.selector" . | nindent 6 }}
-      app.kubernetes.io/component: head
+      app.kubernetes.io/component: ingress
   podMetricsEndpoints:
-    - port: serve
+    - port: api
       path: /metrics
       interval: {{ .Values.podMonitor.interval }}
+      # Every ingress answers for the whole cluster. Made alike, they are one target, which outlives any pod.
+      relabelings:
+        - {targetLabel: __address__, replacement: "{{ include "saltern.service" . }}.{{ .Release.Namespace }}.svc:8000"}
+        - {action: labeldrop, regex: pod}
       authorization:
         credentials: {name: {{ include "saltern.adminSecret" . | quote }}, key: admin-key}
 {{- end }}

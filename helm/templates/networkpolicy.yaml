@@ -15,12 +15,12 @@ spec:
         - podSelector:
             matchLabels:
               {{- include "saltern.selector" . | nindent 14 }}
-    - ports: [{port: 8000}]
+    - ports: [{port: {{ include "saltern.ingressPort" . }}}{{ if include "saltern.legacy" . }}, {port: 8000}{{ end }}]
       {{- with .Values.networkPolicy.apiFrom }}
       from: {{ toJson . }}
       {{- end }}
     {{- with .Values.networkPolicy.operatorFrom }}
-    # The operator deploys through the dashboard, and checks Serve's proxy on the head.
+    # The operator deploys through the dashboard, and looks for Serve's proxy on the head.
     - ports: [{port: 8265}, {port: 8000}]
       from: {{ toJson . }}
     {{- end }}

@@ -1,13 +1,15 @@
 """The index in Redis. Each call is one Lua script, so Redis orders claims and supplies the clock."""
 
 import struct
+from collections.abc import Awaitable, Callable
 from importlib.resources import files
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import quote
 
 from redis.asyncio import Redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
+from redis.exceptions import ReadOnlyError
 
 from kvcache.purges import STAMP_BYTES, Purge, PurgeLog
 from kvcache.retention import DEFAULT_PRIORITY, Retention
@@ -26,6 +28,8 @@ from router.records import (
     Receipt,
 )
 
+_T = TypeVar("_T")
+
 FORMAT_VERSION = 1
 _TIMEOUT_S = 2.0
 _PURGES_KEPT_S = 30 * 24 * 3600  # After the last replica has stopped reading them.
@@ -43,16 +47,22 @@ _CONSTANTS = {
 
 
 class RedisStore:
-    """An `IndexStore`. The URL carries the password and TLS settings; `scope` names the deployment."""
+    """An `IndexStore`. The URL carries the password and TLS settings; `scope` names the deployment.
 
-    def __init__(self, url: str, scope: str, *, lease_s: float = LEASE_S) -> None:
+    Deployments with the same `purge_scope` share one record of purges, and nothing else.
+    """
+
+    def __init__(
+        self, url: str, scope: str, *, lease_s: float = LEASE_S, purge_scope: str | None = None
+    ) -> None:
         self._redis = Redis.from_url(
             url,
             socket_timeout=_TIMEOUT_S,
             socket_connect_timeout=_TIMEOUT_S,
             retry=Retry(NoBackoff(), 1),  # Enough to replace a connection that a restart has broken.
         )
-        self._prefix = f"saltern:v{FORMAT_VERSION}:{{{quote(scope, safe='')}}}:"
+        self._prefix = _prefix(scope)
+        self._purges_key = f"{_prefix(purge_scope or scope)}purges"
         self._lease_s = lease_s
         self._scripts = {
             name: self._redis.register_script(_source(name))
@@ -90,7 +100,10 @@ class RedisStore:
         return entries
 
     async def purges(self, new: list[Purge], stamp: bytes) -> tuple[bytes, list[Purge] | None]:
-        key = f"{self._prefix}purges"
+        return await self._on_primary(lambda: self._merge_purges(new, stamp))
+
+    async def _merge_purges(self, new: list[Purge], stamp: bytes) -> tuple[bytes, list[Purge] | None]:
+        key = self._purges_key
         if not new:
             reads = self._redis.pipeline()
             reads.getrange(key, 0, STAMP_BYTES - 1)
@@ -116,7 +129,20 @@ class RedisStore:
         await self._redis.aclose()
 
     async def _run(self, script: str, *arguments: str | bytes | int) -> Any:
-        return await self._scripts[script](keys=[self._prefix], args=[self._lease_s, *arguments])
+        run = self._scripts[script]
+        return await self._on_primary(lambda: run(keys=[self._prefix], args=[self._lease_s, *arguments]))
+
+    async def _on_primary(self, call: Callable[[], Awaitable[_T]]) -> _T:
+        """A failover may leave the old primary's connections open, and redis-py would go on using them."""
+        try:
+            return await call()
+        except ReadOnlyError:
+            await self._redis.connection_pool.disconnect(inuse_connections=False)
+            return await call()
+
+
+def _prefix(scope: str) -> str:
+    return f"saltern:v{FORMAT_VERSION}:{{{quote(scope, safe='')}}}:"
 
 
 def _source(name: str) -> str:

@@ -43,7 +43,8 @@ class ApiServer:
             service_account_signing_key_file=key,
             service_account_issuer="saltern-test",
             service_cluster_ip_range="10.0.0.0/24",
-            disable_admission_plugins="ServiceAccount",  # A controller would make the default account.
+            # Controllers would make the default account, and release a claim that is deleted.
+            disable_admission_plugins="ServiceAccount,StorageObjectInUseProtection",
         )
         server = {
             "server": f"https://127.0.0.1:{port}",

@@ -1,5 +1,6 @@
 """The chart as helm renders it."""
 
+import base64
 import json
 import os
 import shutil
@@ -35,7 +36,8 @@ def helm(*arguments, values=None, kubeconfig=os.devnull):
 
 
 def render(*arguments, release="saltern", **values):
-    """By kind and name."""
+    """By kind and name. Unless `service.legacy` is given, as a first install would be."""
+    values["service"] = {"legacy": "none"} | values.get("service", {})
     documents = yaml.safe_load_all(helm("template", release, CHART, *arguments, values=values))
     return {(each["kind"], each["metadata"]["name"]): each for each in documents if each}
 
@@ -44,6 +46,24 @@ def serve_config(rendered):
     return yaml.safe_load(rendered["RayService", "saltern"]["spec"]["serveConfigV2"])
 
 
-def pod_templates(service):
+def groups(service):
+    """The head's, the workers' and the ingresses'."""
     cluster = service["spec"]["rayClusterConfig"]
-    return cluster["headGroupSpec"]["template"], cluster["workerGroupSpecs"][0]["template"]
+    return [cluster["headGroupSpec"], *cluster["workerGroupSpecs"]]
+
+
+def pod_templates(service):
+    return [group["template"] for group in groups(service)]
+
+
+def container(pod):
+    return pod["spec"]["containers"][0]
+
+
+def variables(pod):
+    """Each one's value, or where that comes from."""
+    return {each["name"]: each.get("value", each.get("valueFrom")) for each in container(pod)["env"]}
+
+
+def secret(rendered, name, key):
+    return base64.b64decode(rendered["Secret", name]["data"][key]).decode()

@@ -12,7 +12,18 @@ from cluster.app import bind_replicas
 from cluster.config import load_config
 from cluster.monitoring.metrics import exposition
 from cluster.transport import TRANSPORT_ENVIRONMENT
-from tests.helm.chart import CHART, EXAMPLES, HelmError, pod_templates, render, serve_config
+from tests.helm.chart import (
+    CHART,
+    EXAMPLES,
+    HelmError,
+    container,
+    groups,
+    pod_templates,
+    render,
+    secret,
+    serve_config,
+    variables,
+)
 
 
 def test_the_values_schema_follows_the_settings():
@@ -25,11 +36,11 @@ def test_serve_and_saltern_accept_what_is_rendered(file):
     rendered = render("-f", file)
     (application,) = ServeDeploySchema.model_validate(serve_config(rendered)).applications
     config = load_config(overrides=application.args)
-    head, worker = (pod["spec"]["containers"][0] for pod in pod_templates(rendered["RayService", "saltern"]))
+    _, worker, ingress = map(container, pod_templates(rendered["RayService", "saltern"]))
 
     assert application.runtime_env["env_vars"] == TRANSPORT_ENVIRONMENT
     assert worker["resources"]["limits"].get("nvidia.com/gpu", 0) == config.ranks * (config.backend == "cuda")
-    assert {tenant.api_key_env for tenant in config.tenants} <= {each["name"] for each in head["env"]}
+    assert {tenant.api_key_env for tenant in config.tenants} <= {each["name"] for each in ingress["env"]}
     mounts = {each["name"]: each["mountPath"] for each in worker["volumeMounts"]}
     assert mounts.get("pages", "None") == str(config.kv_cache.disk_cache_path)
 
@@ -42,13 +53,13 @@ def test_the_defaults_are_one_gpu_worker_with_the_dockerfiles_tag_and_the_instal
 
     assert image == f"saltern:{version}"
     assert f"docker build -t {image} ." in (CHART.parent / "Dockerfile").read_text()
-    assert [(group["minReplicas"], group["maxReplicas"]) for group in cluster["workerGroupSpecs"]] == [(1, 1)]
+    assert [group["replicas"] for group in cluster["workerGroupSpecs"]] == [1, 1]
     assert (cluster["rayVersion"], cluster["authOptions"]) == (ray.__version__, {"mode": "token"})
 
 
 def test_a_pod_has_room_for_all_ranks_of_one_replica():
     rendered = render(config={"tensor_parallel_size": 2, "context_parallel_size": 3, "replicas": 2})
-    (group,) = rendered["RayService", "saltern"]["spec"]["rayClusterConfig"]["workerGroupSpecs"]
+    _, group, _ = groups(rendered["RayService", "saltern"])
     config = load_config(overrides=serve_config(rendered)["applications"][0]["args"])
     replica = bind_replicas(config, on_gpu=True)[0]._bound_deployment._replica_config
 
@@ -88,7 +99,11 @@ def test_a_size_in_bytes_and_an_empty_section_survive_helm():
             {"config": {"context_parallel_size": 2, "kv_cache": {"connector": {"import_path": "a:b"}}}},
             "connector needs",
         ),
+        ({"config": {"ingress_port": 9000}}, "ingress_port"),
         ({"worker": {"gpus": 2}}, "gpus"),
+        ({"autoscaling": {"initialReplicas": 5}}, "autoscaling.initialReplicas"),
+        ({"faultTolerance": {"enabled": True, "existingSecret": "ours"}}, "faultTolerance.redisAddress"),
+        ({"upgradeStrategy": "Recreate"}, "upgradeStrategy"),
         ({"autoscaling": {"minReplicas": 5}}, "autoscaling.maxReplicas"),
         ({"ingress": {"enabled": True}}, "ingress.host"),
     ],
@@ -102,8 +117,43 @@ def test_an_outside_redis_takes_the_place_of_the_charts():
     rendered = render(redis={"existingSecret": "ours"})
     assert not [name for _, name in rendered if "redis" in name]
     for pod in pod_templates(rendered["RayService", "saltern"]):
-        variables = {each["name"]: each for each in pod["spec"]["containers"][0]["env"]}
-        assert variables["SALTERN_REDIS_URL"]["valueFrom"]["secretKeyRef"] == {"name": "ours", "key": "url"}
+        assert variables(pod)["SALTERN_REDIS_URL"]["secretKeyRef"] == {"name": "ours", "key": "url"}
+
+
+def test_only_the_ingress_pods_hold_keys():
+    rendered = render("-f", CHART / "examples" / "tenants.yaml")
+    keys = {"SEARCH_KEY", "BATCH_KEY", "SALTERN_ADMIN_KEY"}
+    held = [keys & variables(pod).keys() for pod in pod_templates(rendered["RayService", "saltern"])]
+    assert held == [set(), set(), keys]
+
+
+def test_ingress_pods_go_where_the_head_may_unless_they_are_told():
+    head = {"nodeSelector": {"pool": "system"}, "tolerations": [{"key": "system", "operator": "Exists"}]}
+    rendered = render(head=head, ingressPods={"nodeSelector": {"edge": "yes"}})
+    spec = pod_templates(rendered["RayService", "saltern"])[2]["spec"]
+    assert (spec["nodeSelector"], spec["tolerations"]) == ({"edge": "yes"}, head["tolerations"])
+
+
+def test_the_heads_redis_is_not_the_indexs_and_writes_through_to_a_volume():
+    rendered = render(faultTolerance={"enabled": True, "storageClassName": "zonal"})
+    pod = rendered["Deployment", "saltern-gcs"]["spec"]["template"]
+    settings = secret(rendered, "saltern-gcs", "redis.conf").splitlines()
+
+    assert {"dir /data", "appendonly yes", "appendfsync always"} <= set(settings)
+    assert {"name": "data", "mountPath": "/data"} in container(pod)["volumeMounts"]
+    assert {"name": "data", "persistentVolumeClaim": {"claimName": "saltern-gcs"}} in pod["spec"]["volumes"]
+    assert rendered["PersistentVolumeClaim", "saltern-gcs"]["spec"]["storageClassName"] == "zonal"
+    assert rendered["Service", "saltern-gcs"]["spec"]["selector"] == pod["metadata"]["labels"]
+    assert rendered["Service", "saltern-redis"]["spec"]["selector"] != pod["metadata"]["labels"]
+
+
+def test_prometheus_asks_the_service_once_however_many_ingresses_there_are():
+    monitor = render("--namespace", "llm", podMonitor={"enabled": True})["PodMonitor", "saltern"]["spec"]
+    assert monitor["selector"]["matchLabels"]["app.kubernetes.io/component"] == "ingress"
+    assert monitor["podMetricsEndpoints"][0]["relabelings"] == [
+        {"targetLabel": "__address__", "replacement": "saltern.llm.svc:8000"},
+        {"action": "labeldrop", "regex": "pod"},
+    ]
 
 
 def test_the_dashboard_and_the_manual_name_the_metrics_that_exist():

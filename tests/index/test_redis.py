@@ -5,14 +5,20 @@ import random
 import shutil
 import subprocess
 import time
+from contextlib import closing, suppress
+from urllib.parse import urlsplit
 
 import pytest
 import redis
 
-from cluster.local.processes import free_port
+from cluster.local.processes import RedisProcess, free_port
+from kvcache.keys import KEY_BYTES, Scope
+from kvcache.purges import Purge
 from router.index import EmbeddedStore, RedisStore
 from router.records import BATCH_ITEMS, COMPUTED, LOG_BATCHES, REMOVED
 from tests.index.writers import Writer, claim, computed, hold, page, release, seed
+
+PURGE = Purge(Scope(b"t" * KEY_BYTES), 1.0)
 
 
 @pytest.fixture
@@ -103,6 +109,63 @@ async def test_pages_that_redis_evicted_are_noticed(store, client):
     await writer.send(computed(page(0)))
     client.delete(*client.keys("*pages:a"))
     assert not (await store.publish(writer.batch())).accepted
+
+
+async def test_deployments_may_share_their_purges_and_nothing_else(redis_process):
+    old, new = (RedisStore(redis_process.url, name, purge_scope="release") for name in ("old", "new"))
+    other = RedisStore(redis_process.url, "other")
+    await Writer(old, "a").send(computed(page(0)))
+    await old.purges([PURGE], b"")
+    assert [(await store.purges([], b""))[1] for store in (new, other)] == [[PURGE], []]
+    assert await new.read({}) == []
+    for store in old, new, other:
+        await store.close()
+
+
+@pytest.fixture
+async def failover():
+    """A URL, and a function that demotes the server behind it. Only new connections reach the new primary."""
+    old, new = servers = [RedisProcess(), RedisProcess()]
+
+    async def relay(reader, writer):
+        with closing(writer), suppress(ConnectionError):
+            while data := await reader.read(2**16):
+                writer.write(data)
+
+    async def forward(from_client, to_client):
+        from_server, to_server = await asyncio.open_connection("127.0.0.1", urlsplit(servers[0].url).port)
+        with suppress(asyncio.CancelledError):  # Python 3.11 logs a handler that the test's end cancels.
+            await asyncio.gather(relay(from_client, to_server), relay(from_server, to_client))
+
+    def fail_over():
+        with redis.Redis.from_url(old.url) as client:
+            client.replicaof("127.0.0.1", urlsplit(new.url).port)
+        servers.reverse()
+        return new.url
+
+    async with await asyncio.start_server(forward, "127.0.0.1") as forwarder:
+        yield f"redis://127.0.0.1:{forwarder.sockets[0].getsockname()[1]}", fail_over
+        for server in servers:
+            server.stop()
+
+
+@pytest.mark.parametrize("call", ["publish", "purge", "read purges"])
+async def test_the_store_follows_a_failover_that_leaves_its_connections_open(failover, call):
+    url, fail_over = failover
+    store = RedisStore(url, "failover")
+    await asyncio.gather(*(store.read({}) for _ in range(3)))  # Its pool now holds three.
+    direct = RedisStore(fail_over(), "failover")
+
+    if call == "publish":
+        for name in "abc":
+            await Writer(store, name).send(computed(page(0)))
+        assert len(await direct.read({})) == 3
+    else:
+        writer, reader = (store, direct) if call == "purge" else (direct, store)
+        await writer.purges([PURGE], b"")
+        assert (await reader.purges([], b""))[1] == [PURGE]
+    await store.close()
+    await direct.close()
 
 
 @pytest.mark.skipif(shutil.which("openssl") is None, reason="needs openssl to make a certificate")

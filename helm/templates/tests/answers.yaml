@@ -19,7 +19,7 @@ spec:
       imagePullPolicy: {{ .Values.image.pullPolicy }}
       securityContext: {{ toJson .Values.securityContext }}
       env:
-        - {name: URL, value: "http://{{ include "saltern.name" . }}:8000"}
+        - {name: URL, value: "http://{{ include "saltern.entry" . }}:8000"}
         {{- with .Values.config.tenants }}
         {{- include "saltern.secretEnv" (list "API_KEY" $.Values.secrets.apiKeys (first .).api_key_env) | nindent 8 }}
         {{- end }}
