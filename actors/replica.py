@@ -15,10 +15,10 @@ from ray import serve
 
 from actors.coalescing import coalesced
 from actors.config import EngineConfig
+from actors.fetching import with_model_fetched
 from actors.importing import long_lived
 from actors.index import IndexAddress, open_index
 from actors.meter import Meter, Reading, Ticket, Totals
-from actors.models.checkpoint import Checkpoint
 from actors.peers import PeerFetch, Peers
 from actors.ranks.placement import ActorRank
 from actors.requests import (
@@ -67,13 +67,15 @@ class EventPage(NamedTuple):
 
 
 class Replica:
-    async def __init__(self, config: EngineConfig, index: IndexAddress, shares: dict[str, float]) -> None:  # type: ignore[misc]
+    async def __init__(  # type: ignore[misc]
+        self, config: EngineConfig, index: IndexAddress, shares: dict[str, float], revision_is_required: bool
+    ) -> None:
         with long_lived():
             from actors.engine.core import EngineCore
 
         log_request_ids()
-        # Serve gives up for good after three failed starts, which a short outage of the hub would use up.
-        await asyncio.to_thread(Checkpoint.open, config.model, config.revision, patience_s=math.inf)
+        self._config = config
+        config = await with_model_fetched(config, revision_is_required, weights=True)
         context = serve.get_replica_context()
         self._id: str = context.replica_id.unique_id
         neighbours = _replicas_on_host(context.world_size, config.ranks)
@@ -89,7 +91,6 @@ class Replica:
         siblings = PinnedHandle(serve.get_deployment_handle(context.deployment, context.app_name))
         self._peers = Peers(self._engine, siblings, self._id)
         self._streams = 0
-        self._config = config
         self._prompts: dict[str, list[int]] = {}
         self._totals = Totals()
         self._census = Census({}, {})

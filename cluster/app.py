@@ -35,8 +35,10 @@ def build(args: dict[str, Any]) -> Application:
     """`args` holds the same settings as the file of `saltern serve --config`."""
     # Serve shows `args` to whoever asks for its status, and the URL may hold a password.
     config = load_config(overrides={"redis_url": os.environ.get("SALTERN_REDIS_URL") or None, **args})
-    config.revision = _commit(config)
-    replicas, index = bind_replicas(config, on_gpu=_wants_gpu(config))
+    revision_is_required, config.revision = config.revision is not None, _commit(config)
+    replicas, index = bind_replicas(
+        config, on_gpu=_wants_gpu(config), revision_is_required=revision_is_required
+    )
     ingress = _deployment(
         serve.ingress()(Ingress),
         INGRESS,
@@ -44,12 +46,12 @@ def build(args: dict[str, Any]) -> Application:
         max_surge_percent=100,  # It needs no resources, so its successor can always start first.
         graceful_shutdown_timeout_s=config.drain_timeout_s,
     )
-    application: Application = ingress.bind(config, replicas, index)
+    application: Application = ingress.bind(config, replicas, index, revision_is_required)
     return application
 
 
 def bind_replicas(
-    config: ClusterConfig, *, on_gpu: bool, **options: Any
+    config: ClusterConfig, *, on_gpu: bool, revision_is_required: bool = True, **options: Any
 ) -> tuple[Application, Application | str]:
     """The engines, and their index: a deployment, or the URL of a Redis."""
     pinned = {"request_router_class": PinningRouter}
@@ -69,7 +71,7 @@ def bind_replicas(
         **options,
     )
     shares = {tenant.name: tenant.cache_share for tenant in config.tenants}
-    return replica.bind(config.engine(), index, shares), index
+    return replica.bind(config.engine(), index, shares, revision_is_required), index
 
 
 def _deployment(target: Any, name: str, resources: dict[str, int] | None = None, **options: Any) -> Any:

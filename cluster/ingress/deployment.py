@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import math
 import os
 import sys
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ from fastapi import FastAPI
 from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp
 
+from actors.fetching import with_model_fetched
 from actors.index import IndexAddress
 from actors.models.checkpoint import Checkpoint
 from cluster.api.admin import admin_guard
@@ -59,13 +59,14 @@ class Ingress:
     _port: OwnPort | None = None
 
     async def __init__(  # type: ignore[misc]
-        self, config: ClusterConfig, replicas: DeploymentHandle[Any], index: IndexAddress
+        self,
+        config: ClusterConfig,
+        replicas: DeploymentHandle[Any],
+        index: IndexAddress,
+        revision_is_required: bool,
     ) -> None:
         self._dispatcher = Dispatcher.connect(config, replicas, index)
-        # Serve gives up for good after three failed starts, so an outage of the hub must not be one.
-        await asyncio.to_thread(
-            Checkpoint.open, config.model, config.revision, weights=False, patience_s=math.inf
-        )
+        config = await with_model_fetched(config, revision_is_required, weights=False)
         # Serve's proxy may forward from anywhere, so the admin routes always need their key.
         self._routes = await asyncio.to_thread(_routes, self._dispatcher, config, loopback=False)
         # In a rolling update, the old ingress serves until this constructor returns.

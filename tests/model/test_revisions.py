@@ -9,6 +9,8 @@ import huggingface_hub
 import pytest
 
 from actors import Engine
+from actors.config import EngineConfig
+from actors.fetching import with_model_fetched
 from actors.models.checkpoint import Checkpoint, ModelError
 from tests.model.checkpoints import reference_greedy, tiny_llama
 from tests.model.hub_server import MODEL, HubServer
@@ -68,6 +70,20 @@ def test_an_outage_is_waited_out(hub, folders, status, begun):
     with pytest.raises(ModelError, match=MODEL):
         Checkpoint.open(MODEL)
     assert Checkpoint.open(MODEL, patience_s=math.inf).weight_files[0].is_file()
+
+
+async def test_a_node_takes_the_clusters_commit_unless_none_was_asked_for_and_it_has_another(hub, folders):
+    async def commit_used(commit, required):
+        config = await with_model_fetched(EngineConfig(model=MODEL, revision=commit), required, weights=True)
+        return Checkpoint.open(config.model, config.revision).path.name
+
+    old = hub.push(folders[0], "main")
+    Checkpoint.open(MODEL)
+    new = hub.push(folders[1], "main")
+    hub.asked.clear()
+    assert (await commit_used(new, required=False), hub.asked) == (old, [])
+    assert await commit_used(new, required=True) == new
+    assert await commit_used(new, required=False) == new
 
 
 def test_what_no_waiting_would_mend_is_refused_at_once(hub, folders, monkeypatch):

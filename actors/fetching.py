@@ -1,0 +1,27 @@
+"""Getting the model onto the node of a deployed replica or ingress."""
+
+import asyncio
+import logging
+import math
+from typing import TypeVar
+
+from actors.config import EngineConfig
+from actors.models import hub
+from actors.models.checkpoint import Checkpoint
+
+logger = logging.getLogger(__name__)
+
+Config = TypeVar("Config", bound=EngineConfig)
+
+
+async def with_model_fetched(config: Config, revision_is_required: bool, *, weights: bool) -> Config:
+    """The settings with the revision that this node uses.
+
+    It waits out any outage of the hub, since Serve gives up for good after three failed starts.
+    """
+    model, commit = config.model, config.revision
+    if commit and not revision_is_required and not hub.cached(model, commit) and (own := hub.cached(model)):
+        logger.warning("This node uses its cached revision %s, where others use %s.", own.name, commit)
+        config = config.model_copy(update={"revision": own.name})
+    await asyncio.to_thread(Checkpoint.open, model, config.revision, weights=weights, patience_s=math.inf)
+    return config
