@@ -10,7 +10,6 @@ from torch import Tensor
 
 from actors.backends.batch import Batch, Kind
 from actors.backends.staging import upload
-from actors.backends.threads import usable_cpus
 from actors.config import EngineConfig
 from actors.models.checkpoint import Checkpoint, ModelError
 from actors.models.fingerprint import fingerprint, weights_id
@@ -24,6 +23,7 @@ from actors.ranks.launching import ChildRank, Launcher
 from actors.ranks.memory import SpreadMemory
 from actors.ranks.mesh import Mesh
 from actors.requests import UnavailableError
+from actors.resources import usable_cpus
 from actors.step import Span, SpanResult, Step
 from kvcache import MemoryPlan
 from kvcache.storage.memory import PageMemory
@@ -106,7 +106,6 @@ class ModelRunner:
         """
         if not self.layout.on_gpu:
             return None
-        assert not self._shard.pages, "the warm-up replaces the attached pages"
         try:
             self._shard.attach_scratch(min(max_batch_size, max_num_tokens))
             for step in largest_steps(self.layout, max_num_tokens, max_batch_size):
@@ -118,7 +117,7 @@ class ModelRunner:
                 f"a step of {max_num_tokens} tokens does not fit the GPU; lower max_num_tokens"
             ) from None
         finally:
-            self._shard.pages = ()
+            self._shard.detach()
         return self._shard.free_bytes()
 
     def run(self, step: Step) -> list[SpanResult]:

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from enum import IntEnum
 from functools import partial
 from itertools import accumulate, chain
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from actors.backends.groups import Groups
+from actors.sharding import UNDEALT, Deal
 from actors.step import Span
 
 Ints = NDArray[np.int32]
@@ -29,26 +29,6 @@ class Kind(IntEnum):
         if span.packing is not None and span.end > span.packing.prefix_tokens:
             return cls.PACKED
         return cls.DECODE if len(span.tokens) == 1 else cls.PREFILL
-
-
-class Deal(NamedTuple):
-    """Of each sequence this rank holds every block g with g % shards == shard. Slots are dealt likewise."""
-
-    shard: int = 0
-    shards: int = 1
-
-    def held(self, ends: Ints, tokens_per_block: int) -> Ints:
-        """How many of the tokens before each of `ends` lie here."""
-        if self.shards == 1:
-            return ends
-        rounds, rest = np.divmod(ends, self.shards * tokens_per_block)
-        held: Ints = rounds * tokens_per_block + (rest - self.shard * tokens_per_block).clip(
-            0, tokens_per_block
-        )
-        return held
-
-
-UNDEALT = Deal()
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,7 +53,7 @@ class Batch:
     spans: Sequence[Span]  # In the order of their kinds.
     row_starts: Ints  # [spans + 1]
     tables: Sequence[Table]
-    state_slots: Ints  # [spans], or empty without a Mamba group.
+    state_slots: dict[int, Ints]  # [spans], by recurrent group.
     # The rest have an entry for each row.
     tokens: Ints
     offsets: Ints
@@ -115,7 +95,9 @@ class Batch:
             spans=spans,
             row_starts=row_starts,
             tables=[table(index, group.window_tokens) for index, group in enumerate(groups.attention)],
-            state_slots=np.array([span.page_tables[-1][0] for span in spans if groups.mamba], np.int32),
+            state_slots={
+                g: np.array([span.page_tables[g][0] for span in spans], np.int32) for g in groups.recurrent
+            },
             tokens=np.fromiter(chain.from_iterable(span.tokens for span in spans), np.int32),
             offsets=here,
             positions=shared_ends + offsets - own_starts,
@@ -131,7 +113,7 @@ def _check(spans: Sequence[Span], groups: Groups) -> None:
             raise ValueError("a span has no tokens")
         if len(span.page_tables) != count:
             raise ValueError(f"a span has {len(span.page_tables)} page tables for {count} layer groups")
-        if span.packing is not None and Kind.of(span) is Kind.PACKED and not groups.can_pack(span.end):
+        if span.packing is not None and Kind.of(span) is Kind.PACKED and span.end > groups.packable_tokens:
             raise ValueError("items cannot be packed beyond a window, or for a model with recurrent layers")
 
 

@@ -86,7 +86,7 @@ class CudaBackend(FusedOps):
 
     def record_graphs(self, most_rows: int, context_tokens: int) -> None:
         """From now on, the last slot of each attached pool is for padding rows alone."""
-        assert self._forward is not None and self._groups.mamba is None
+        assert self._forward is not None and not self._groups.recurrent
         most_blocks = blocks_for(context_tokens, self._tokens_per_block)
         graphs = DecodeGraphs(self._groups, most_rows, most_blocks, self._workspace)
         span = Span([0], 0, [[len(pool) - 1] for pool in self._pools])

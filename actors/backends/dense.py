@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from actors.backends.batch import Batch
-from actors.backends.groups import Groups
+from actors.backends.groups import Groups, MambaGroup
 from actors.backends.interface import Activation, Forward, Matrix, Mixer, Norm
 from actors.backends.mamba import MambaStep
 from actors.backends.staging import upload
@@ -40,8 +40,8 @@ class DenseOps:
         self._stored = None if batch.stored is None else self._upload(batch.stored)
         self._row_slots = [self._upload(table.slots[table.blocks[stored]]).long() for table in batch.tables]
         self._row_places = self._upload(batch.offsets[stored] % self._tokens_per_block).long()
-        if self._groups.mamba:
-            self._mamba = MambaStep(self._groups.mamba, self._pools[-1], batch)
+        mambas = self._groups.of_kind(MambaGroup).items()
+        self._mambas = {index: MambaStep(spec, index, self._pools[index], batch) for index, spec in mambas}
 
     def capture(self, forward: Forward) -> Forward:
         return forward
@@ -68,8 +68,8 @@ class DenseOps:
             functional.silu(gate) if activation == "silu" else functional.gelu(gate, approximate="tanh")
         )
 
-    def mix(self, projected: Tensor, mixer: Mixer, layer: int) -> Tensor:
-        return self._mamba.mix(projected, mixer, layer)
+    def mix(self, projected: Tensor, mixer: Mixer, group: int, layer: int) -> Tensor:
+        return self._mambas[group].mix(projected, mixer, layer)
 
     def rotate(self, qkv: Tensor, table: Tensor, group: int) -> Tensor:
         shape = self._groups.attention[group]

@@ -1,13 +1,67 @@
-"""The shapes of a model's layer groups, and so of their pages."""
+"""The kinds of layer that keep state between steps. Each is one class, which describes a group of them.
 
-from dataclasses import dataclass
+The names of their fields are hashed into the fingerprint, so a rename would orphan every stored page.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self, TypeVar
+
+import torch
+
+from actors.sharding import Sharding, even_part
+from kvcache import LayerGroup, StateGroup, WindowGroup
+
+Spec = TypeVar("Spec", bound="GroupSpec")
 
 
 @dataclass(frozen=True, slots=True)
-class AttentionGroup:
-    """Attention layers. With a window, a token sees the last `window_tokens`, itself included."""
+class GroupSpec(ABC):
+    """Layers of one kind that share a page table."""
+
+    kind: ClassVar[str]  # Its name in the fingerprint.
+    recurrent: ClassVar[bool] = False  # A sequence has one page, and not one for each block.
 
     layers: int
+
+    @abstractmethod
+    def page_shape(self, tokens_per_block: int) -> tuple[int, ...]: ...
+
+    def page_dtype(self, compute_dtype: torch.dtype) -> torch.dtype:
+        return compute_dtype
+
+    def page_bytes(self, tokens_per_block: int, compute_dtype: torch.dtype) -> int:
+        return math.prod(self.page_shape(tokens_per_block)) * self.page_dtype(compute_dtype).itemsize
+
+    @abstractmethod
+    def cache_group(self, page_bytes: int) -> LayerGroup:
+        """What tells the cache which pages a sequence needs in order to resume."""
+
+    @abstractmethod
+    def projection_rows(self, sharding: Sharding) -> int:
+        """One layer's weights on this rank, in rows of the hidden size."""
+
+    def sharding_objection(self, sharding: Sharding) -> str | None:
+        """Why it cannot be divided over these ranks, and what would work."""
+        advice = "set tensor_parallel_size and context_parallel_size to 1"
+        return f"its {self.kind} layers have no sharding; {advice}"
+
+    def on_rank(self, sharding: Sharding) -> Self:
+        return self
+
+    def packable_tokens(self) -> float:
+        """Up to what length a mask can keep apart several items that are packed into one sequence."""
+        return 0
+
+
+@dataclass(frozen=True, slots=True)
+class AttentionGroup(GroupSpec):
+    """Attention layers. With a window, a token sees the last `window_tokens`, itself included."""
+
+    kind: ClassVar[str] = "attention"
+
     query_heads: int
     kv_heads: int
     head_dim: int
@@ -17,16 +71,61 @@ class AttentionGroup:
     def page_shape(self, tokens_per_block: int) -> tuple[int, ...]:
         return self.layers, 2, tokens_per_block, self.kv_heads, self.head_dim
 
+    def cache_group(self, page_bytes: int) -> LayerGroup:
+        window = self.window_tokens
+        return WindowGroup("window", page_bytes, window) if window else LayerGroup("full", page_bytes)
+
+    def own_query_heads(self, sharding: Sharding) -> range:
+        return even_part(range(self.query_heads), sharding.tensor_rank, sharding.tensor)
+
+    def own_kv_heads(self, sharding: Sharding) -> range:
+        """With fewer heads than tensor ranks, neighbours have the same one."""
+        first = sharding.tensor_rank * self.kv_heads // sharding.tensor
+        return range(first, first + max(1, self.kv_heads // sharding.tensor))
+
+    def merged_heads(self, sharding: Sharding) -> range:
+        """The heads whose partial results this rank merges, and takes through the output projection."""
+        return even_part(self.own_query_heads(sharding), *sharding.deal)
+
+    def projection_rows(self, sharding: Sharding) -> int:
+        own = self.on_rank(sharding)
+        return (own.query_heads + 2 * own.kv_heads + len(self.merged_heads(sharding))) * self.head_dim
+
+    def sharding_objection(self, sharding: Sharding) -> str | None:
+        heads, kv_heads = self.query_heads, self.kv_heads
+        sizes = [n for n in range(1, heads + 1) if heads % n == 0 and 0 in (kv_heads % n, n % kv_heads)]
+        if sharding.tensor not in sizes:
+            choices = " or ".join(filter(None, [", ".join(map(str, sizes[:-1])), str(sizes[-1])]))
+            return (
+                f"its {heads} query heads and {kv_heads} KV heads do not divide over a "
+                f"tensor_parallel_size of {sharding.tensor}; set it to {choices}"
+            )
+        if sharding.context > (most := heads // sharding.tensor):
+            return (
+                f"a context_parallel_size of {sharding.context} leaves some rank none of its {heads} query "
+                f"heads to merge; with a tensor_parallel_size of {sharding.tensor}, set it to at most {most}"
+            )
+        return None
+
+    def on_rank(self, sharding: Sharding) -> Self:
+        query_heads, kv_heads = self.own_query_heads(sharding), self.own_kv_heads(sharding)
+        return replace(self, query_heads=len(query_heads), kv_heads=len(kv_heads))
+
+    def packable_tokens(self) -> float:
+        return self.window_tokens or math.inf
+
 
 @dataclass(frozen=True, slots=True)
-class MambaGroup:
+class MambaGroup(GroupSpec):
     """Mamba-2 layers. The heads of one bundle share the vectors that write and read their states.
 
     A page is float32 on every backend, since a state's rounding errors add up over the sequence. For each
     layer it holds the convolution's last inputs, [taps - 1, channels], then [heads, state_dim, head_dim].
     """
 
-    layers: int
+    kind: ClassVar[str] = "mamba"
+    recurrent: ClassVar[bool] = True
+
     heads: int
     head_dim: int
     state_dim: int
@@ -48,21 +147,35 @@ class MambaGroup:
     def history_floats(self) -> int:
         return (self.taps - 1) * self.channels
 
-    @property
-    def page_shape(self) -> tuple[int, int]:
+    def page_shape(self, tokens_per_block: int) -> tuple[int, ...]:
         return self.layers, self.history_floats + self.width * self.state_dim
 
+    def page_dtype(self, compute_dtype: torch.dtype) -> torch.dtype:
+        return torch.float32
 
-@dataclass(frozen=True, slots=True)
+    def cache_group(self, page_bytes: int) -> LayerGroup:
+        return StateGroup("state", page_bytes)
+
+    def projection_rows(self, sharding: Sharding) -> int:
+        return 2 * self.width + self.channels + self.heads
+
+
 class Groups:
-    """Page tables and pools come in this order: the attention groups, then the Mamba group."""
+    """A model's groups, in the order of its page tables and pools. Attention comes first."""
 
-    attention: tuple[AttentionGroup, ...] = ()
-    mamba: MambaGroup | None = None
+    def __init__(self, *specs: GroupSpec) -> None:
+        self._specs = specs
+        self.attention = tuple(spec for spec in specs if isinstance(spec, AttentionGroup))
+        assert self.attention == specs[: len(self.attention)]
+        self.recurrent = [index for index, spec in enumerate(specs) if spec.recurrent]
+        self.packable_tokens = min((spec.packable_tokens() for spec in specs), default=math.inf)
 
     def __len__(self) -> int:
-        return len(self.attention) + (self.mamba is not None)
+        return len(self._specs)
 
-    def can_pack(self, tokens: int) -> bool:
-        """Items can be kept apart only by a mask, and only while no window cuts into it."""
-        return self.mamba is None and all(tokens <= (g.window_tokens or tokens) for g in self.attention)
+    def __iter__(self) -> Iterator[GroupSpec]:
+        return iter(self._specs)
+
+    def of_kind(self, kind: type[Spec]) -> dict[int, Spec]:
+        """By their indexes, for a backend to find the groups that one of its operations serves."""
+        return {index: spec for index, spec in enumerate(self._specs) if isinstance(spec, kind)}

@@ -85,6 +85,6 @@ class Backend(Protocol):
         """The same for a batch whose blocks are dealt, with the log-sum-exp of the scores as float32
         [rows, heads]. A row that sees no key here gets zeros and minus infinity."""
 
-    def mix(self, projected: Tensor, mixer: Mixer, layer: int) -> Tensor:
+    def mix(self, projected: Tensor, mixer: Mixer, group: int, layer: int) -> Tensor:
         """Advance a Mamba-2 layer's states. Rows of gates, channels and steps, which may be overwritten,
         give rows of gated outputs."""

@@ -17,12 +17,12 @@ _CHUNK_ROWS = 128  # The work within a chunk grows with its square, and the numb
 class MambaStep:
     """One step's way through the layers of a Mamba group."""
 
-    def __init__(self, group: MambaGroup, pool: Tensor, batch: Batch) -> None:
+    def __init__(self, group: MambaGroup, index: int, pool: Tensor, batch: Batch) -> None:
         self._group = group
         self._pool = pool
-        slots = upload(batch.state_slots, pool.device).long()
-        if fresh := [index for index, span in enumerate(batch.spans) if span.start == 0]:
-            pool.index_fill_(0, upload(batch.state_slots[fresh], pool.device).long(), 0)
+        slots = upload(batch.state_slots[index], pool.device).long()
+        if fresh := [at for at, span in enumerate(batch.spans) if span.start == 0]:
+            pool.index_fill_(0, upload(batch.state_slots[index][fresh], pool.device).long(), 0)
         decodes = sum(len(span.tokens) == 1 for span in batch.spans)  # They come first.
         prompts = list(enumerate(pairwise(batch.row_starts.tolist())))[decodes:]
         # Rows, and the slots of the equally long sequences that they belong to.

@@ -13,7 +13,6 @@ from typing import Any, TypeVar
 
 import torch
 
-from actors.backends.threads import usable_cpus
 from actors.config import EngineConfig
 from actors.engine.budget import context_per_cost
 from actors.engine.grammar import Grammars
@@ -27,6 +26,7 @@ from actors.engine.speed import StepClock
 from actors.models.checkpoint import Checkpoint, ModelError
 from actors.ranks.launching import ChildRank, Launcher
 from actors.requests import GenerateRequest, ModelInfo, Request, Sampling, UnavailableError, Update
+from actors.resources import usable_cpus
 from actors.runner import ModelLayout, ModelRunner
 from actors.step import Draw, Span, SpanResult, Step
 from kvcache import CacheEvent, KvCacheManager, StateGroup, Tier

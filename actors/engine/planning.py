@@ -1,22 +1,14 @@
 """How much of this machine one engine's cache may take."""
 
-from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
-import psutil
 import torch
 
 from actors.config import EngineConfig
 from actors.models.checkpoint import Checkpoint, ModelError
-from actors.runner import ModelLayout
+from actors.models.layout import ModelLayout
+from actors.resources import spare_memory_bytes
 from kvcache import MemoryPlan, plan_memory
-
-_HOST_SHARE = 0.5  # Of the memory at hand. The rest is for Ray, the page cache and whatever else runs here.
-_CGROUP_FILES = (
-    ("memory.max", "memory.current"),
-    ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes"),
-)
 
 
 def step_tokens(config: EngineConfig, layout: ModelLayout) -> int:
@@ -26,27 +18,6 @@ def step_tokens(config: EngineConfig, layout: ModelLayout) -> int:
 
 def largest_batch(config: EngineConfig, layout: ModelLayout) -> int:
     return config.max_batch_size or min(256 if layout.on_gpu else 64, step_tokens(config, layout))
-
-
-def spare_memory_bytes(neighbours: int, cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """One of `neighbours` equal parts of the memory that may be pinned, inside the container's limit."""
-    memory = psutil.virtual_memory()
-    total, available = memory.total, memory.available
-    for limit_file, used_file in _CGROUP_FILES:
-        with suppress(OSError, ValueError):  # No limit is "max".
-            limit, used = (int((cgroup / name).read_text()) for name in (limit_file, used_file))
-            total, available = min(total, limit), min(available, limit - used + _reclaimable(cgroup))
-    # The share comes from the total, so that a replica gets no less for starting after its neighbours.
-    return max(0, int(_HOST_SHARE * min(total / neighbours, available)))
-
-
-def _reclaimable(cgroup: Path) -> int:
-    """The container's page cache, which holds the weights that were just read."""
-    for name in ("memory.stat", "memory/memory.stat"):
-        with suppress(OSError, ValueError):
-            counts = dict(line.split() for line in (cgroup / name).read_text().splitlines())
-            return sum(int(counts.get(key, 0)) for key in ("inactive_file", "active_file"))
-    return 0
 
 
 def plan_for_layout(

@@ -86,13 +86,14 @@ def _lay_out(config: Any, kinds: list[str], variation: Variation | None) -> tupl
     kept = [FULL if kind == WINDOW and window >= config.max_position_embeddings else kind for kind in kinds]
     counts = Counter(kept)
     order = [kind for kind in (FULL, WINDOW, MAMBA) if kind in counts]
-    attention = tuple(
-        _attention_group(config, variation, counts[kind], window if kind == WINDOW else None)
+    specs = (
+        _mamba_group(config, counts[kind])
+        if kind == MAMBA
+        else _attention_group(config, variation, counts[kind], window if kind == WINDOW else None)
         for kind in order
-        if kind != MAMBA
     )
     places = tuple(Place(kinds[i], order.index(kind), kept[:i].count(kind)) for i, kind in enumerate(kept))
-    return Groups(attention, _mamba_group(config, counts[MAMBA]) if MAMBA in counts else None), places
+    return Groups(*specs), places
 
 
 def _attention_group(

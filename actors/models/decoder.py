@@ -16,7 +16,7 @@ from actors.models.rope import rope_tables
 from actors.models.variations import Variation
 from actors.models.weights import Weights
 from actors.ranks.mesh import Mesh
-from actors.ranks.sharding import Sharding
+from actors.sharding import Sharding
 
 # A checkpoint that also has a vision tower keeps the decoder under one of the later names.
 _ROOTS = ("model", "language_model.model", "model.language_model")
@@ -58,12 +58,8 @@ class Decoder:
 
 def matrix_elements(variation: Variation, groups: Groups, sharding: Sharding) -> int:
     """One rank's parameters, less the norms, biases and convolutions, which are a thousandth of them."""
-    mlp, rows = 3 * len(sharding.part(variation.mlp_size)), 0
-    for g in groups.attention:
-        heads = len(sharding.query_heads(g)) + 2 * len(sharding.kv_heads(g)) + len(sharding.merged_heads(g))
-        rows += g.layers * (heads * g.head_dim + mlp)
-    if mamba := groups.mamba:
-        rows += mamba.layers * (2 * mamba.width + mamba.channels + mamba.heads + mlp)
+    mlp = 3 * len(sharding.part(variation.mlp_size))
+    rows = sum(group.layers * (group.projection_rows(sharding) + mlp) for group in groups)
     rows += len(sharding.tokens(variation.vocab_size)) * (1 if variation.tied_head else 2)
     return variation.hidden_size * rows
 
@@ -95,8 +91,7 @@ class _Loader:
     def layer(self, name: str, place: Place) -> tuple[Branch, Branch]:
         mixer: Attention | Mamba
         if place.kind == MAMBA:
-            assert self.groups.mamba is not None
-            mixer, out = self._mamba(f"{name}.mamba", self.groups.mamba, place)
+            mixer, out = self._mamba(f"{name}.mamba", self.groups.of_kind(MambaGroup)[place.group], place)
         else:
             mixer, out = self._attention(f"{name}.self_attn", self.groups.attention[place.group], place)
         mlp, down = self._mlp(name)
@@ -124,7 +119,7 @@ class _Loader:
 
     def _attention(self, name: str, group: AttentionGroup, place: Place) -> tuple[Attention, Matrix]:
         sharding, dim = self.mesh.sharding, group.head_dim
-        query_heads, kv_heads = sharding.query_heads(group), sharding.kv_heads(group)
+        query_heads, kv_heads = group.own_query_heads(sharding), group.own_kv_heads(sharding)
         q, kv = (
             _Part.of_heads(group.query_heads, query_heads, dim),
             _Part.of_heads(group.kv_heads, kv_heads, dim),
@@ -135,7 +130,7 @@ class _Loader:
             query, key = (self.weights.read(f"{name}.{part}_norm.weight", dim) for part in "qk")
             norms = self._norm(torch.stack([query] * len(query_heads) + [key] * len(kv_heads)))
         attention = Attention(qkv, norms, self.ropes.get(place.kind), place.group, place.layer, self.mesh)
-        merged = _Part.of_heads(group.query_heads, sharding.merged_heads(group), dim)
+        merged = _Part.of_heads(group.query_heads, group.merged_heads(sharding), dim)
         return attention, self._out(name, "o_proj", merged)
 
     def _mamba(self, name: str, group: MambaGroup, place: Place) -> tuple[Mamba, Matrix]:
@@ -150,9 +145,8 @@ class _Loader:
         outputs = {"in_proj": _Part.all_of(group.width + group.channels + group.heads)}
         projection = self._in(name, outputs)
         norm = self._norm(read("norm.weight", group.width).view(group.bundles, -1))
-        return Mamba(projection, mixer, norm, place.layer), self._out(
-            name, "out_proj", _Part.all_of(group.width)
-        )
+        out = self._out(name, "out_proj", _Part.all_of(group.width))
+        return Mamba(projection, mixer, norm, place.group, place.layer), out
 
     def _mlp(self, layer: str) -> tuple[Mlp, Matrix]:
         size = self.variation.mlp_size

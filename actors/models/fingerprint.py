@@ -5,6 +5,7 @@ import json
 from dataclasses import asdict
 from typing import Any
 
+from actors.backends.groups import Groups
 from actors.models.layout import ModelLayout
 
 # Change it with the order of a page's contents, so that stored pages of the old order are never read.
@@ -24,6 +25,12 @@ def weights_id(layout: ModelLayout, weights_digest: str) -> str:
     return _hash(_model_facts(layout, weights_digest))
 
 
+def _group_facts(groups: Groups) -> dict[str, Any]:
+    """Stored pages were hashed with a "mamba" of None in every model that has no such layers."""
+    others = {group.kind: asdict(group) for group in groups if group not in groups.attention}
+    return {"attention": list(map(asdict, groups.attention)), "mamba": None} | others
+
+
 def _model_facts(layout: ModelLayout, weights_digest: str) -> dict[str, Any]:
     architecture = layout.architecture
     if architecture.variation is None:
@@ -37,7 +44,7 @@ def _model_facts(layout: ModelLayout, weights_digest: str) -> dict[str, Any]:
     return {
         "weights": [weights_digest, str(layout.weight_dtype)],
         "model": model,
-        "layers": [asdict(architecture.groups), architecture.places],
+        "layers": [_group_facts(architecture.groups), architecture.places],
     }
 
 

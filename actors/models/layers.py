@@ -48,10 +48,12 @@ class Mamba:
     projection: Matrix
     mixer: Mixer
     norm: Norm
+    group: int
     layer: int
 
     def __call__(self, ops: Backend, x: Tensor) -> Tensor:
-        return ops.norm_parts(ops.mix(ops.linear(x, self.projection), self.mixer, self.layer), self.norm)
+        mixed = ops.mix(ops.linear(x, self.projection), self.mixer, self.group, self.layer)
+        return ops.norm_parts(mixed, self.norm)
 
 
 @dataclass(frozen=True, slots=True)

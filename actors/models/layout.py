@@ -1,6 +1,5 @@
 """What a model needs under a configuration, known without its weights."""
 
-import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -13,8 +12,8 @@ from actors.models.checkpoint import Checkpoint, ModelError
 from actors.models.decoder import matrix_elements
 from actors.models.rope import check_rope
 from actors.models.weights import FLOAT_TYPES
-from actors.ranks.sharding import Sharding
-from kvcache.groups import LayerGroup, StateGroup, WindowGroup
+from actors.sharding import Sharding
+from kvcache.groups import LayerGroup
 
 BackendName = Literal["reference", "cpu", "cuda"]
 
@@ -44,7 +43,7 @@ class ModelLayout:
     def uses_graphs(self) -> bool:
         """transformers' own code, the Mamba mixer and dealt blocks need the host, so no graph holds them."""
         tuned = self.architecture.variation is not None
-        return self.on_gpu and tuned and not self.rank_groups.mamba and self.sharding.context == 1
+        return self.on_gpu and tuned and not self.rank_groups.recurrent and self.sharding.context == 1
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, config: EngineConfig, rank: int = 0) -> "ModelLayout":
@@ -67,14 +66,17 @@ class ModelLayout:
             dtype = torch.float32
             weight_dtype = None if config.dtype in ("auto", "float32") else FLOAT_TYPES[config.dtype]
         resident = (weight_dtype or stored) if backend == "cpu" and architecture.variation else dtype
-        rank_groups = sharding.groups(architecture.groups)
+        rank_groups = Groups(*(group.on_rank(sharding) for group in architecture.groups))
+        size = config.kv_cache.tokens_per_block
         return cls(
-            groups=_layer_groups(rank_groups, sharding.tensor, config.kv_cache.tokens_per_block, dtype),
+            groups=[
+                group.cache_group(sharding.tensor * group.page_bytes(size, dtype)) for group in rank_groups
+            ],
             max_position_tokens=positions,
             vocab_size=architecture.config.vocab_size,
             weight_bytes=_parameters(architecture, sharding) * resident.itemsize,
             backend=backend,
-            tokens_per_block=config.kv_cache.tokens_per_block,
+            tokens_per_block=size,
             context_tokens=context_tokens,
             dtype=dtype,
             weight_dtype=weight_dtype,
@@ -86,24 +88,12 @@ class ModelLayout:
 
 def _objection(architecture: Architecture, sharding: Sharding) -> str | None:
     variation = architecture.variation
-    if variation is None or variation.fused_mlp or architecture.groups.mamba:
+    if variation is None or variation.fused_mlp:
         return (
             f"the model type {architecture.config.model_type} has no sharding; "
             "set tensor_parallel_size and context_parallel_size to 1"
         )
-    return sharding.objection(architecture.groups)
-
-
-def _layer_groups(groups: Groups, parts: int, tokens_per_block: int, dtype: torch.dtype) -> list[LayerGroup]:
-    """`groups` are one rank's, which holds one of an attention page's equal `parts`."""
-    result: list[LayerGroup] = []
-    for group in groups.attention:
-        size = parts * math.prod(group.page_shape(tokens_per_block)) * dtype.itemsize
-        window = group.window_tokens
-        result.append(WindowGroup("window", size, window) if window else LayerGroup("full", size))
-    if groups.mamba:
-        result.append(StateGroup("state", math.prod(groups.mamba.page_shape) * torch.float32.itemsize))
-    return result
+    return next(filter(None, (group.sharding_objection(sharding) for group in architecture.groups)), None)
 
 
 def _parameters(architecture: Architecture, sharding: Sharding) -> int:

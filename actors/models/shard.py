@@ -37,7 +37,7 @@ class Shard:
         together: Together | None = None,
     ) -> None:
         self.layout = layout
-        self.pages: Sequence[Tensor] = ()
+        self._pages: Sequence[Tensor] = ()
         self._mesh = mesh
         self._together: Together = together or (lambda *call: nullcontext())
         self._hidden: Tensor | None = None  # Of the last step.
@@ -58,11 +58,16 @@ class Shard:
 
     def attach_scratch(self, graph_rows: int) -> None:
         """Two slots of each group on each rank, for a warm-up."""
+        assert not self._pages, "the warm-up replaces the attached pages"
         with self._together("attach_scratch", graph_rows):
             torch.cuda.empty_cache()
             sizes = [group.page_bytes // self.layout.sharding.tensor for group in self.layout.groups]
             pages = [torch.zeros(2, size, dtype=torch.uint8, device=self.ops.device) for size in sizes]
             self._attach(pages, graph_rows)
+
+    def detach(self) -> None:
+        """Refuse steps until the next `attach`."""
+        self._pages = ()
 
     def free_bytes(self) -> int:
         """On the GPU that has the least. What torch's allocator holds does not count as free."""
@@ -79,10 +84,10 @@ class Shard:
                 if asked is not None and asked.tokens:
                     _check_range("token", np.array(asked.tokens, np.int32), layout.vocab_size)
         _check_range("position", batch.positions, layout.context_tokens)
-        if not self.pages:
+        if not self._pages:
             raise ValueError("no pages are attached")
-        tables = [*(table.slots for table in batch.tables), batch.state_slots]
-        for slots, pool in zip(tables, self.pages, strict=False):
+        tables = [*(table.slots for table in batch.tables), *batch.state_slots.values()]
+        for slots, pool in zip(tables, self._pages, strict=True):
             _check_range("slot", slots, len(pool))
         return batch
 
@@ -92,7 +97,7 @@ class Shard:
             for group, source, target in copies:
                 if target % shards == shard:
                     # numpy wakes none of torch's threads, which would go on spinning beside the kernels' own.
-                    pool = self.pages[group]
+                    pool = self._pages[group]
                     pages = pool.numpy() if pool.is_cpu else pool
                     pages[target // shards] = pages[source // shards]
 
@@ -135,21 +140,20 @@ class Shard:
         return model.forward, model.head
 
     def _attach(self, pages: Sequence[Tensor], graph_rows: int) -> None:
-        layout, groups = self.layout, self.layout.rank_groups
-        formats = [(layout.dtype, group.page_shape(layout.tokens_per_block)) for group in groups.attention]
-        if groups.mamba:
-            formats.append((torch.float32, groups.mamba.page_shape))
+        layout = self.layout
         pools = [
-            pool.view(dtype).view(len(pool), *shape)
-            for pool, (dtype, shape) in zip(pages, formats, strict=True)
+            pool.view(group.page_dtype(layout.dtype)).view(
+                len(pool), *group.page_shape(layout.tokens_per_block)
+            )
+            for pool, group in zip(pages, layout.rank_groups, strict=True)
         ]
         self.ops.attach(pools)
-        self.pages = list(pages)
+        self._pages = list(pages)
         if graph_rows and layout.uses_graphs:
             assert isinstance(self.ops, CudaBackend)
             with torch.inference_mode():
                 self.ops.record_graphs(graph_rows, layout.context_tokens)
-            self.pages = [pool[:-1] for pool in pages]
+            self._pages = [pool[:-1] for pool in pages]
 
 
 def _check_range(name: str, values: Ints, end: int) -> None:

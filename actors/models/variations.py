@@ -20,6 +20,7 @@ class Variation:
     """All that the decoder knows of a configuration, beside its layer groups and RoPE settings.
 
     The fingerprint covers every field, so a setting that passes through here cannot be left out of it.
+    It also covers their names: renaming or adding one orphans every stored page.
     """
 
     vocab_size: int

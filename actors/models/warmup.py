@@ -22,11 +22,9 @@ def largest_steps(layout: ModelLayout, max_num_tokens: int, max_batch_size: int)
     prompts = [span(min(layout.context_tokens, max_num_tokens - start)) for start in starts]
     yield Step([replace(prompt, targets=Targets(prompt.tokens, top=20)) for prompt in prompts])
 
-    groups = layout.architecture.groups
-    rows = min([max_num_tokens, *(group.window_tokens for group in groups.attention if group.window_tokens)])
-    items = Packing(prefix_tokens=0, positions=[1] * rows)
-    labels = Labels(range(rows), tokens=[0], apply_softmax=False)
-    if groups.can_pack(rows):
+    if rows := int(min(max_num_tokens, layout.rank_groups.packable_tokens)):
+        items = Packing(prefix_tokens=0, positions=[1] * rows)
+        labels = Labels(range(rows), tokens=[0], apply_softmax=False)
         yield Step([replace(span(rows), packing=items, labels=labels)] * (max_num_tokens // rows))
 
     # Every setting at once, since the GPU loads each of the sampler's kernels on its first use.

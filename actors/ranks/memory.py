@@ -12,7 +12,7 @@ import torch
 
 from actors.ranks.channel import Channel
 from actors.ranks.crew import Crew
-from actors.ranks.sharding import Sharding
+from actors.sharding import Sharding
 from kvcache import MemoryPlan, Tier
 from kvcache.storage.memory import PageMemory
 from kvcache.transfers import Copy

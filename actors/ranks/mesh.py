@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, distributed
 from torch._C._distributed_c10d import FileStore, PrefixStore, Store
 
-from actors.ranks.sharding import Sharding, even_part
+from actors.sharding import Sharding, even_part
 
 _LONGEST_TIMEOUT_S = 7 * 24 * 3600
 

@@ -99,7 +99,7 @@ def test_norm(twins, width):
 @pytest.mark.parametrize("heads", [(9, 3, 64), (2, 2, 6), (40, 1, 80), (7, 1, 128)])
 def test_rotation_and_attention(twins, heads, window):
     group = AttentionGroup(2, *heads, scale=0.2, window_tokens=window)
-    groups = Groups((group,))
+    groups = Groups(group)
     slots = torch.randperm(70).tolist()
     items = Packing(13, [*range(1, 41), 1, 1, *range(1, 9), 1, 2, 3])
     spans = [
@@ -108,7 +108,7 @@ def test_rotation_and_attention(twins, heads, window):
         Span([0] * 56, 10, [slots[26:40]], packing=items),
         Span([0] * 6, 60, [slots[40:54]], packing=items),
     ]
-    if not groups.can_pack(66):
+    if groups.packable_tokens < 66:
         spans = [replace(span, packing=None) for span in spans]
     qkv = torch.randn(108, (heads[0] + 2 * heads[1]) * heads[2])
     pool, table = torch.randn(70, *group.page_shape(5)), torch.randn(80, heads[2])
@@ -124,18 +124,18 @@ def test_rotation_and_attention(twins, heads, window):
 @pytest.mark.parametrize("sizes", [(4, 64, 16, 1, 4), (6, 70, 5, 3, 2), (1, 3, 9, 1, 1)])
 def test_the_mamba_mixer(twins, sizes):
     group = MambaGroup(2, *sizes, least_step=0.05, most_step=2.0)
-    groups = Groups(mamba=group)
+    groups = Groups(group)
     spans = [Span([0], 9, [[3]]), Span([0], 0, [[1]]), Span([0] * 2, 1, [[0]]), Span([0] * 150, 0, [[5]])]
     projected = torch.randn(154, group.width + group.channels + group.heads)
     heads = torch.stack([torch.randn(group.heads), -torch.rand(group.heads), torch.randn(group.heads)])
     mixer = Mixer(torch.randn(group.taps, group.channels) / 2, torch.randn(group.channels), heads)
-    pool = torch.randn(6, *group.page_shape)
+    pool = torch.randn(6, *group.page_shape(5))
     pool[[1, 5]] = torch.nan
 
     def mix(ops):
         ops.attach([pages := pool.clone()])
         ops.plan(Batch.of(spans, groups, 5))
-        return [ops.mix(projected.clone(), mixer, layer) for layer in (0, 1)], pages
+        return [ops.mix(projected.clone(), mixer, 0, layer) for layer in (0, 1)], pages
 
     torch.testing.assert_close(*map(mix, twins(groups)), atol=2e-4, rtol=1e-4)
 

@@ -165,6 +165,6 @@ def test_an_item_never_reads_the_pages_of_earlier_items(model, backend):
 
 @pytest.mark.parametrize("positions", [[1], [1, 2, 3], [0, 1], [1, 5]])
 def test_positions_that_do_not_fit_their_span_are_refused(positions):
-    groups = Groups((AttentionGroup(1, 1, 1, 2, 1.0),))
+    groups = Groups(AttentionGroup(1, 1, 1, 2, 1.0))
     with pytest.raises(ValueError, match="packing's positions"):
         Batch.of([Span([1, 2, 3], 0, [[0]], packing=Packing(1, positions))], groups, 16)

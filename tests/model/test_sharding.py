@@ -95,7 +95,7 @@ def test_on_a_gpu_all_ranks_warm_up_and_take_a_token_that_is_still_being_drawn(l
         assert bool(harness.kernel_calls["replay"]) == (context == 1)
         assert bool(harness.kernel_calls["masked run"]) == (context == 2)
 
-        runner._shard.pages = ()
+        runner._shard.detach()
         assert runner.free_device_bytes(32, 2) > 0
 
 

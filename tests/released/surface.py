@@ -1,6 +1,6 @@
 """Lists what the docs offer, one line for each name, in a way that runs on every release.
 
-When a release is made, add its lines to the record: python -m tests.released.surface >> surface.txt, and sort -u.
+At a release, it rewrites the record: python -m tests.released.surface > tests/released/surface.txt
 """
 
 import dataclasses
@@ -27,7 +27,8 @@ PYTHON = {
     },
     "kvcache": {
         "KvCacheManager": "restore flush busy advance match acquire stalled lookup prefetch usage events",
-        "Lease": "reserve prepare next_stop begin_step commit abort_step discard_step fork priorities suspend release",
+        "Lease": "reserve prepare next_stop begin_step commit abort_step discard_step "
+        "fork priorities suspend release",
         "Chain": "extend keys",
         "Hit": "tiers",
         "Tier": "DEVICE HOST DISK label",

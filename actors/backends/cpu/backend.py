@@ -11,7 +11,7 @@ from actors.backends.batch import Batch, Ints
 from actors.backends.cpu.library import ACTIVATIONS, WEIGHT_TYPES, Group, Kernels, Mamba, Op, OpKind
 from actors.backends.cpu.recording import Recording
 from actors.backends.cpu.tiling import tile
-from actors.backends.groups import Groups
+from actors.backends.groups import Groups, MambaGroup
 from actors.backends.interface import Activation, Forward, Matrix, Mixer, Norm
 
 _LEAST_RECORDED_ROWS = 512  # Rows that are never used are never touched, and cost no memory.
@@ -32,11 +32,10 @@ class CpuBackend:
         self._groups = [
             Group(g.query_heads, g.kv_heads, g.head_dim, tokens_per_block, g.scale) for g in groups.attention
         ]
-        self._mamba: Mamba | None = None
-        if m := groups.mamba:
-            self._mamba = Mamba(
-                m.heads, m.head_dim, m.state_dim, m.bundles, m.taps, 0, m.least_step, m.most_step
-            )
+        self._mambas = {
+            index: Mamba(m.heads, m.head_dim, m.state_dim, m.bundles, m.taps, 0, m.least_step, m.most_step)
+            for index, m in groups.of_kind(MambaGroup).items()
+        }
         self._recording: Recording | None = None
         self._scratch = torch.empty(0, dtype=torch.float32)
 
@@ -54,8 +53,9 @@ class CpuBackend:
         self._pools = pools
         for group, pool in zip(self._groups, pools, strict=False):
             group.pages, group.page_floats = pool.data_ptr(), pool.stride(0)
-        if (mamba := self._mamba) is not None:
-            mamba.pages, (mamba.page_floats, mamba.layer_floats, _) = pools[-1].data_ptr(), pools[-1].stride()
+        for index, mamba in self._mambas.items():
+            mamba.pages = pools[index].data_ptr()
+            mamba.page_floats, mamba.layer_floats, _ = pools[index].stride()
 
     def plan(self, batch: Batch) -> None:
         lanes, threads = self._kernels.lanes, self._kernels.threads
@@ -73,9 +73,9 @@ class CpuBackend:
             group.tile_count = len(tiles)
             _point(group, tiles=tiles, table=table.slots, blocks=table.blocks, own_starts=table.own_starts)
             _point(group, offsets=batch.offsets, positions=batch.positions, shared_ends=batch.shared_ends)
-        if self._mamba is not None:
-            self._mamba.spans = len(batch.spans)
-            _point(self._mamba, slots=batch.state_slots, row_starts=batch.row_starts, offsets=batch.offsets)
+        for index, mamba in self._mambas.items():
+            mamba.spans = len(batch.spans)
+            _point(mamba, slots=batch.state_slots[index], row_starts=batch.row_starts, offsets=batch.offsets)
 
     def capture(self, forward: Forward) -> Forward:
         replay: _Replay | None = None
@@ -136,12 +136,12 @@ class CpuBackend:
         log_sums = self._new(qkv, self._groups[group].query_heads)
         return self.attend(qkv, group, layer, log_sums), log_sums
 
-    def mix(self, projected: Tensor, mixer: Mixer, layer: int) -> Tensor:
-        assert self._mamba is not None
-        shared = {"inputs": projected.shape[1], "layer": layer, "mamba": ctypes.addressof(self._mamba)}
+    def mix(self, projected: Tensor, mixer: Mixer, group: int, layer: int) -> Tensor:
+        mamba = self._mambas[group]
+        shared = {"inputs": projected.shape[1], "layer": layer, "mamba": ctypes.addressof(mamba)}
         convolve = Op(OpKind.CONVOLVE, weight=mixer.taps.data_ptr(), bias=mixer.bias.data_ptr(), **shared)
         self._submit(convolve, projected, projected)
-        out = self._new(projected, self._mamba.heads * self._mamba.head_dim)
+        out = self._new(projected, mamba.heads * mamba.head_dim)
         return self._submit(Op(OpKind.SCAN, weight=mixer.heads.data_ptr(), **shared), projected, out)
 
     def _new(self, x: Tensor, width: int) -> Tensor:

@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from actors.backends import threads
+from actors import resources
 
 
 @pytest.mark.parametrize(
@@ -26,11 +26,32 @@ def test_the_tightest_quota_counts(tmp_path, membership, files, limit):
     for name, text in (files | {"membership": membership}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    assert threads.cgroup_cpu_limit(tmp_path, tmp_path / "membership") == limit
+    assert resources.cgroup_cpu_limit(tmp_path, tmp_path / "membership") == limit
 
 
 @pytest.mark.parametrize(("limit", "usable"), [(math.inf, 4), (2.5, 2), (0.5, 1)])
 def test_usable_cpus_obeys_the_affinity_and_the_quota(monkeypatch, limit, usable):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 2, 4, 6}, raising=False)
-    monkeypatch.setattr(threads, "cgroup_cpu_limit", lambda *paths: limit)
-    assert threads.usable_cpus() == usable
+    monkeypatch.setattr(resources, "cgroup_cpu_limit", lambda *paths: limit)
+    assert resources.usable_cpus() == usable
+
+
+@pytest.mark.parametrize(
+    ("membership", "limit", "used"),
+    [
+        ("0::/pod", "pod/memory.max", "pod/memory.current"),
+        ("3:memory:/", "memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes"),
+    ],
+)
+def test_spare_memory_stays_inside_the_containers_limit(tmp_path, membership, limit, used):
+    (tmp_path / limit).parent.mkdir()
+    stat = (tmp_path / limit).with_name("memory.stat")
+    for file, text in {
+        "membership": membership,
+        limit: "1000",
+        used: "900",
+        stat: "anon 600\nactive_file 300",
+    }.items():
+        (tmp_path / file).write_text(text + "\n")
+    spare = [resources.spare_memory_bytes(count, tmp_path, tmp_path / "membership") for count in (1, 5)]
+    assert spare == [200, 100]
