@@ -5,18 +5,11 @@ from rich.console import Group
 from rich.table import Table
 
 from actors.models.layout import ModelLayout
-from kvcache.groups import LayerGroup, StateGroup, WindowGroup
 from kvcache.quota import MemoryPlan
 
 
 def _size(count: int) -> str:
     return ByteSize(count).human_readable(separator=" ")
-
-
-def _keeps(group: LayerGroup) -> str:
-    if isinstance(group, StateGroup):
-        return "one state, and snapshots"
-    return f"the last {group.window_tokens:,} tokens" if isinstance(group, WindowGroup) else "every token"
 
 
 def _ranks(layout: ModelLayout) -> str:
@@ -34,7 +27,7 @@ def describe_plan(model: str, layout: ModelLayout, plan: MemoryPlan) -> Group:
     tiers = Table("Pool", "Tier", "Slots", *(["Size", "For each rank"] if spans else ["Size"]))
     for number, pool in enumerate(plan.pools):
         for group in (plan.groups[index] for index in pool.groups):
-            groups.add_row(group.name, _keeps(group), _size(pool.page_bytes), str(number))
+            groups.add_row(group.name, group.keeps, _size(pool.page_bytes), str(number))
         for tier, slots in sorted(pool.slots.items()):
             size = slots * pool.page_bytes
             sizes = [size, size // layout.sharding.ranks] if spans else [size]

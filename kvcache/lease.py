@@ -8,7 +8,7 @@ from kvcache.keys import Chain, Scope
 from kvcache.loading import Loader
 from kvcache.matching import Hit
 from kvcache.pool import Pool
-from kvcache.tables import BlockTable, StateTable, Terms
+from kvcache.tables import BlockTable, Terms
 from kvcache.tiers import Tier
 from kvcache.transfers import PageCopy
 
@@ -58,7 +58,7 @@ class Lease:
         self._lessor = lessor
         self._terms = terms
         self._tables = tables
-        self._recurrent = any(isinstance(table, StateTable) for table in tables)
+        self._recurrent = any(table.recurrent for table in tables)
         self._began = (terms.ledger.now, tokens)
         self._ready = False
         self._broken = False
@@ -127,9 +127,7 @@ class Lease:
 
     def next_stop(self, tokens: int) -> int:
         """Where a step that could run to `tokens` should end, so that a recurrent state can be kept."""
-        if self._recurrent and any(
-            isinstance(table, StateTable) and table.publishes for table in self._tables
-        ):
+        if self._recurrent and any(table.recurrent and table.publishes for table in self._tables):
             return next((stop for stop in self._terms.landmarks if self.computed < stop < tokens), tokens)
         return tokens
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from kvcache.groups import LayerGroup, StateGroup, WindowGroup, blocks_for
+from kvcache.groups import HeldBlocks, LayerGroup, blocks_for, common_prefix
 from kvcache.keys import TOKEN_BYTES, Chain, Key
 from kvcache.ledger import Ledger
 from kvcache.page import Page
@@ -45,78 +45,52 @@ class Hit:
         return tiers[:0:-1]
 
 
-class _Search:
-    """One group's view of one chain."""
+class _HeldInTree(HeldBlocks):
+    """One group's pages for one chain, with those that end or differ inside a block."""
 
-    def __init__(self, group: LayerGroup, tree: PageTree, chain: Chain) -> None:
-        self.group = group
-        self.tree = tree
-        self.chain = chain
-        self.size = chain.tokens_per_block
+    def __init__(self, tree: PageTree, chain: Chain) -> None:
+        super().__init__(lambda block: tree.find(chain.keys[block]), chain.tokens_per_block)
+        self._tree = tree
+        self._chain = chain
 
-    def longest(self, limit: int) -> int:
-        """The most tokens, up to `limit`, after which this group can resume."""
-        if isinstance(self.group, StateGroup):
-            return self._longest_snapshot(limit)
-        if isinstance(self.group, WindowGroup):
-            return self._longest_window(self.group, limit)
-        pages, whole = self.tree.pages, 0
-        for key in self.chain.keys[: limit // self.size]:
+    def leading(self, blocks: int) -> int:
+        pages, whole = self._tree.pages, 0
+        for key in self._chain.keys[:blocks]:
             if (page := pages.get(key)) is None or page.holding.purged:  # `find`, inlined for long hits.
                 break
             whole += 1
-        return whole * self.size + self._inside(whole, limit)[1]
+        return whole
 
-    def found(self, tokens: int) -> Found:
+    def inside(self, block: int, limit: int) -> int:
+        return self._closest(block, limit)[1]
+
+    def ends_at(self, tokens: int) -> bool:
+        return self._tree.find(self._chain.key_at(tokens)) is not None
+
+    def found(self, group: LayerGroup, tokens: int) -> Found:
+        if group.recurrent:
+            return Found([], self._tree.pages[self._chain.key_at(tokens)] if tokens else None)
         whole, rest = divmod(tokens, self.size)
-        if isinstance(self.group, StateGroup):
-            return Found([], self.tree.pages[self.chain.key_at(tokens)] if tokens else None)
-        pages = list(map(self.tree.pages.get, self.chain.keys[:whole]))
-        if isinstance(self.group, WindowGroup):
-            passed = self.group.passed_blocks(tokens, self.size)
-            pages[passed.start : passed.stop] = [None] * len(passed)
-        return Found(pages, self._inside(whole, tokens)[0] if rest else None)
+        pages = list(map(self._tree.pages.get, self._chain.keys[:whole]))
+        passed = group.passed_blocks(tokens, self.size)
+        pages[passed.start : passed.stop] = [None] * len(passed)
+        return Found(pages, self._closest(whole, tokens)[0] if rest else None)
 
-    def _inside(self, block: int, limit: int) -> tuple[Page | None, int]:
+    def _closest(self, block: int, limit: int) -> tuple[Page | None, int]:
         """The best page for a match that ends inside `block`, and how many of its tokens match."""
         tokens = min(limit - block * self.size, self.size - 1)
         if tokens <= 0:
             return None, 0
-        encoded = self.chain.encoded(block)[: tokens * TOKEN_BYTES]
-        return self.tree.closest_child(self.chain.parent_key(block), encoded)
-
-    def _longest_window(self, group: WindowGroup, limit: int) -> int:
-        keys, block = self.chain.keys, limit // self.size
-        while block > 0:
-            tokens = block * self.size + self._inside(block, limit)[1]
-            passed = group.passed_blocks(tokens, self.size)
-            needed = (range(block - 1, passed.stop - 1, -1), range(min(block, passed.start)))
-            missing = next((b for part in needed for b in part if not self.tree.find(keys[b])), None)
-            if missing is None and tokens > 0:
-                return tokens
-            block = block - 1 if missing is None else missing
-        return self._inside(0, limit)[1]
-
-    def _longest_snapshot(self, limit: int) -> int:
-        for block in range(limit // self.size, -1, -1):
-            start = block * self.size
-            for tokens in range(start + self._inside(block, limit)[1], start - 1, -1):
-                if self.tree.find(self.chain.key_at(tokens)):
-                    return tokens
-        return 0
+        encoded = self._chain.encoded(block)[: tokens * TOKEN_BYTES]
+        return self._tree.closest_child(self._chain.parent_key(block), encoded)
 
 
 def match(ledger: Ledger, groups: Sequence[LayerGroup], chain: Chain, limit: int) -> Hit:
-    searches = [_Search(group, tree, chain) for group, tree in zip(groups, ledger.trees, strict=True)]
-    required = [search for search in searches if not search.group.optional]
-    reached = [search.longest(limit) for search in required]
-    branch = max(reached)
-    # Serving n tokens does not imply serving fewer, so ask again until all groups agree.
-    while (tokens := min(reached)) != max(reached):
-        reached = [search.longest(tokens) for search in required]
+    views = [(group, _HeldInTree(tree, chain)) for group, tree in zip(groups, ledger.trees, strict=True)]
+    tokens, branch = common_prefix([view for view in views if not view[0].optional], limit)
     found = [
-        search.found(tokens) if not search.group.optional or search.longest(tokens) == tokens else None
-        for search in searches
+        None if group.optional and group.longest_prefix(held, tokens) < tokens else held.found(group, tokens)
+        for group, held in views
     ]
     size = chain.tokens_per_block
     reason: Literal["new", "evicted"] | None = None

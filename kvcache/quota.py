@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 from kvcache.config import KvCacheConfig
-from kvcache.groups import LayerGroup, StateGroup, WindowGroup, blocks_for
+from kvcache.groups import SNAPSHOTS_PER_SEQUENCE, LayerGroup, blocks_for
 from kvcache.tiers import Tier
 
 DEFAULT_DEVICE_BYTES = 1 << 30
 DISK_HEADER_BYTES = 4096  # A file system block, so that a file takes what it is charged.
 _TYPICAL_TOKENS = 2048
-_SNAPSHOTS_PER_SEQUENCE = 2
+
 _DEFAULT_SEQUENCES = 4
 
 _ADVICE = {
@@ -99,13 +99,7 @@ class _Pools:
         return self.each(slots)
 
     def typical(self, group: LayerGroup, tokens: int) -> int:
-        """The slots that one sequence takes while it runs, and leaves behind for its next turn."""
-        if isinstance(group, StateGroup):
-            return 1 + _SNAPSHOTS_PER_SEQUENCE
-        slots = self._sequence(group, tokens)
-        if isinstance(group, WindowGroup):
-            return min(blocks_for(tokens, self.size * self.shards), _SNAPSHOTS_PER_SEQUENCE * (slots + 1))
-        return slots
+        return group.typical_slots(tokens, self.size, self.shards)
 
     def default_bytes(self, minimum: Sequence[int], seq_len: int) -> int:
         """Room for one long sequence holds many short ones, but not their windows and states."""
@@ -151,8 +145,8 @@ def _device_quota(
         quotas.append(devices * int(free_bytes * config.free_gpu_memory_fraction))
     if (tokens := config.max_tokens) is not None:
         blocks = blocks_for(tokens, pools.size * pools.shards)
-        states = (1 + _SNAPSHOTS_PER_SEQUENCE) * max(batch_size, blocks_for(tokens, _TYPICAL_TOKENS // 4))
-        slots = pools.each(lambda g: states if isinstance(g, StateGroup) else blocks)
+        states = (1 + SNAPSHOTS_PER_SEQUENCE) * max(batch_size, blocks_for(tokens, _TYPICAL_TOKENS // 4))
+        slots = pools.each(lambda g: states if g.recurrent else blocks)
         quotas.append(pools.bytes(slots) + scratch_bytes)
     return min(quotas, default=None)
 
@@ -185,7 +179,7 @@ def plan_memory(
         raise ValueError("a cache needs at least one layer group that is not optional")
     if min(shards, devices) < 1:
         raise ValueError("shards and devices must be at least 1")
-    if shards > 1 and any(isinstance(group, StateGroup) for group in groups):
+    if shards > 1 and any(group.recurrent for group in groups):
         raise ValueError("a recurrent state has no blocks to deal over shards")
     pools, notes = _Pools(groups, config, shards), []
     scratch_bytes = scratch_slots * sum(pools.sizes)

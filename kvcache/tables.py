@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from kvcache.claims import Claims
-from kvcache.groups import LayerGroup, StateGroup, WindowGroup, blocks_for
+from kvcache.groups import LayerGroup, blocks_for
 from kvcache.keys import PUBLIC_TENANT, TOKEN_BYTES, Chain, Owner
 from kvcache.ledger import Ledger
 from kvcache.matching import Found
@@ -35,6 +35,7 @@ class Terms:
 class BlockTable:
     """A page for each block of a full-attention group."""
 
+    recurrent = False
     _covers = True  # A page also serves every shorter run of its tokens.
 
     def __init__(self, terms: Terms, index: int, found: Found, publishes: bool) -> None:
@@ -204,7 +205,7 @@ class BlockTable:
 class WindowTable(BlockTable):
     """Lets go of each page as the window passes it."""
 
-    def __init__(self, terms: Terms, index: int, found: Found, publishes: bool, group: WindowGroup) -> None:
+    def __init__(self, terms: Terms, index: int, found: Found, publishes: bool, group: LayerGroup) -> None:
         super().__init__(terms, index, found, publishes)
         self._group = group
         self._passed = 0
@@ -233,8 +234,7 @@ class WindowTable(BlockTable):
         self._passed = passed.stop
 
     def quiet_tokens(self, computed: int) -> int:
-        slides_at = computed + self.size - (computed + 1 - self._group.window_tokens) % self.size
-        return min(super().quiet_tokens(computed), slides_at - 1)
+        return min(super().quiet_tokens(computed), self._group.next_slide(computed, self.size) - 1)
 
     def release(self, computed: int, running: bool) -> None:
         # A match of whole blocks ends a little sooner, and may need a block that the window has passed.
@@ -259,6 +259,7 @@ class WindowTable(BlockTable):
 class StateTable(BlockTable):
     """One private state. A snapshot is a copy of it that the next step makes before it computes."""
 
+    recurrent = True
     _covers = False
 
     def __init__(self, terms: Terms, index: int, found: Found, publishes: bool, tokens: int) -> None:
@@ -346,8 +347,8 @@ def _usable(page: Page) -> bool:
 def table_for(
     terms: Terms, index: int, group: LayerGroup, found: Found, tokens: int, publishes: bool
 ) -> BlockTable:
-    if isinstance(group, StateGroup):
+    if group.recurrent:
         return StateTable(terms, index, found, publishes, tokens)
-    if isinstance(group, WindowGroup):
+    if group.slides:
         return WindowTable(terms, index, found, publishes, group)
     return BlockTable(terms, index, found, publishes)

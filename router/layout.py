@@ -1,9 +1,12 @@
 """How much of a prompt each replica can reuse, given how its cache cuts prompts into pages."""
 
+from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 
-from kvcache.groups import LayerGroup
+from kvcache.groups import HeldBlocks, LayerGroup, common_prefix
 from kvcache.keys import Key
+from kvcache.tiers import Tier
 from router.mirror import Match, Mirror
 
 _ONE_GROUP = (LayerGroup("full", 1),)
@@ -32,9 +35,15 @@ class PageLayout:
         return matches
 
     def _narrow(self, mirror: Mirror, keys: Sequence[Key], replica: str, match: Match) -> Match:
-        blocks, size = match.blocks, self.tokens_per_block
-        while True:  # Serving a prefix does not imply serving a shorter one, so ask until all agree.
-            found = [mirror.resumable(keys[:blocks], *each, size, replica) for each in self._unchained]
-            if (least := min(found).blocks) == blocks:
-                return Match(*(min(blocks, max(counts)) for counts in zip(match, *found, strict=True)))
-            blocks = least
+        """The groups that keep every block can resume anywhere within `match`. The others may not."""
+        size = self.tokens_per_block
+        views = [
+            (group, HeldBlocks(partial(mirror.tier_plus_one, replica, index, keys), size))
+            for index, group in self._unchained
+        ]
+        tokens, _ = common_prefix(views, match.blocks * size)
+        host, disk = match.host_blocks, match.disk_blocks
+        for group, held in views:
+            tiers = Counter(map(held.has, group.needed_blocks(tokens, size)))
+            host, disk = max(host, tiers[Tier.HOST + 1]), max(disk, tiers[Tier.DISK + 1])
+        return Match(blocks := tokens // size, min(blocks, host), min(blocks, disk))

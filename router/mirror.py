@@ -1,12 +1,11 @@
 """An ingress's copy of the index, laid out to match one prompt against all replicas at once."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, count, islice
+from itertools import count, islice
 from typing import NamedTuple
 
-from kvcache.groups import LayerGroup, WindowGroup
 from kvcache.keys import Key
 from kvcache.tiers import Tier
 from router.records import COMPUTED, REMOVED, Member, Position, unpack_moves
@@ -126,29 +125,10 @@ class Mirror:
             previous = fields
         return {names[shift]: Match(since[shift], host, disk) for shift, (_, host, disk) in tallies.items()}
 
-    def resumable(self, keys: Sequence[Key], index: int, group: LayerGroup, size: int, replica: str) -> Match:
-        """The most leading blocks after which a replica has what a window or a state needs."""
-        pages, shift = self._groups[index], self.replicas[replica].shift
-        end = len(keys)
-        while end:
-            tiers = [0] * len(Tier)
-            for block in _backwards(group, end, size):
-                if not (field := pages.get(keys[block], 0) >> shift & _FIELD):
-                    end = min(block, end - 1)  # Any match that goes past this block would need it too.
-                    break
-                tiers[field - 1] += 1
-            else:
-                return Match(end, *tiers[1:])
-        return Match()
+    def tier_plus_one(self, replica: str, group: int, keys: Sequence[Key], block: int) -> int:
+        """Of a block's page on a replica. 0 if it lacks the page."""
+        return self._groups[group].get(keys[block], 0) >> self.replicas[replica].shift & _FIELD
 
     def _free_shift(self) -> int:
         taken = self._retired | sum(_FIELD << view.shift for view in self.replicas.values())
         return next(shift for shift in count(0, _FIELD_BITS) if not taken >> shift & _FIELD)
-
-
-def _backwards(group: LayerGroup, blocks: int, size: int) -> Iterable[int]:
-    """`needed_blocks` from the last, without listing a long window whose last block is missing."""
-    if isinstance(group, WindowGroup):
-        passed = group.passed_blocks(blocks * size, size)
-        return chain(range(blocks - 1, passed.stop - 1, -1), range(passed.start))
-    return reversed(group.needed_blocks(blocks * size, size))

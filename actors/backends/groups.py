@@ -22,7 +22,6 @@ class GroupSpec(ABC):
     """Layers of one kind that share a page table."""
 
     kind: ClassVar[str]  # Its name in the fingerprint.
-    recurrent: ClassVar[bool] = False  # A sequence has one page, and not one for each block.
 
     layers: int
 
@@ -50,10 +49,6 @@ class GroupSpec(ABC):
 
     def on_rank(self, sharding: Sharding) -> Self:
         return self
-
-    def packable_tokens(self) -> float:
-        """Up to what length a mask can keep apart several items that are packed into one sequence."""
-        return 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,9 +106,6 @@ class AttentionGroup(GroupSpec):
         query_heads, kv_heads = self.own_query_heads(sharding), self.own_kv_heads(sharding)
         return replace(self, query_heads=len(query_heads), kv_heads=len(kv_heads))
 
-    def packable_tokens(self) -> float:
-        return self.window_tokens or math.inf
-
 
 @dataclass(frozen=True, slots=True)
 class MambaGroup(GroupSpec):
@@ -124,7 +116,6 @@ class MambaGroup(GroupSpec):
     """
 
     kind: ClassVar[str] = "mamba"
-    recurrent: ClassVar[bool] = True
 
     heads: int
     head_dim: int
@@ -167,8 +158,9 @@ class Groups:
         self._specs = specs
         self.attention = tuple(spec for spec in specs if isinstance(spec, AttentionGroup))
         assert self.attention == specs[: len(self.attention)]
-        self.recurrent = [index for index, spec in enumerate(specs) if spec.recurrent]
-        self.packable_tokens = min((spec.packable_tokens() for spec in specs), default=math.inf)
+        rules = [spec.cache_group(page_bytes=1) for spec in specs]
+        self.recurrent = [index for index, each in enumerate(rules) if each.recurrent]
+        self.packable_tokens = min((each.packable_tokens for each in rules), default=math.inf)
 
     def __len__(self) -> int:
         return len(self._specs)

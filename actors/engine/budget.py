@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from actors.engine.job import Job
-from kvcache import MemoryPlan, StateGroup
+from kvcache import MemoryPlan
 
 LEAST_CONTEXT_PER_COST = 512  # Below this, smaller chunks would only add steps, each with its overhead.
 _QUERY_HEADS_PER_KV_HEAD = 4  # Typical, and the estimate need only be right within a small factor.
@@ -31,7 +31,7 @@ ONE_TOKEN = Want(1, decodes=True)
 
 def context_per_cost(weight_bytes: int, plan: MemoryPlan) -> int:
     """The context at which a token's attention takes about as much arithmetic as all its weights do."""
-    token_bytes = sum(group.page_bytes for group in plan.groups if not isinstance(group, StateGroup))
+    token_bytes = sum(group.page_bytes for group in plan.groups if not group.recurrent)
     context = weight_bytes * plan.tokens_per_block // max(1, token_bytes * _QUERY_HEADS_PER_KV_HEAD)
     return max(LEAST_CONTEXT_PER_COST, context)
 

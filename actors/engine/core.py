@@ -29,7 +29,7 @@ from actors.requests import GenerateRequest, ModelInfo, Request, Sampling, Unava
 from actors.resources import usable_cpus
 from actors.runner import ModelLayout, ModelRunner
 from actors.step import Draw, Span, SpanResult, Step
-from kvcache import CacheEvent, KvCacheManager, StateGroup, Tier
+from kvcache import CacheEvent, KvCacheManager, Tier
 from kvcache.connector import Layout, load_connector
 from kvcache.errands import Errand, PageBundle
 from kvcache.events import Changes, PageRecord, SharedRetention, Snapshot
@@ -264,7 +264,7 @@ class EngineCore:
             for pool in plan.pools:
                 slots = [count(shard, plan.shards) for shard in range(plan.shards)]
                 for group in pool.groups:
-                    state = isinstance(plan.groups[group], StateGroup)
+                    state = plan.groups[group].recurrent
                     blocks = range(1 if state else blocks_for(tokens, plan.tokens_per_block))
                     tables[group] = [next(slots[block % plan.shards]) for block in blocks]
             draw = Draw(Sampling(temperature=0), [0] * tokens, tokens)

@@ -6,7 +6,7 @@ from actors.engine.budget import ONE_TOKEN, Want, lane_for
 from actors.engine.fairness import Tenants
 from actors.engine.job import Job
 from actors.engine.strand import Strand
-from kvcache import Hit, KvCacheManager, StateGroup, Tier, WindowGroup
+from kvcache import Hit, KvCacheManager, Tier
 
 
 class Reserver:
@@ -20,7 +20,7 @@ class Reserver:
         replica: str,
     ) -> None:
         plan = cache.plan
-        self.recurrent = any(isinstance(group, StateGroup) for group in plan.groups)
+        self.recurrent = any(group.recurrent for group in plan.groups)
         self.setbacks = 0  # How often a job has lost its seat or its pages.
         self._cache = cache
         self._tenants = tenants
@@ -28,7 +28,7 @@ class Reserver:
         self._budget = budget
         self._context_per_cost = context_per_cost
         self._replica = replica
-        self._slides = any(isinstance(group, WindowGroup) for group in plan.groups)
+        self._slides = any(group.slides for group in plan.groups)
         reaches = [group.reach_blocks(plan.tokens_per_block) for group in plan.groups]
         self._longest_context = max(
             plan.max_seq_len if blocks is None else blocks * plan.tokens_per_block for blocks in reaches

@@ -7,7 +7,7 @@ from actors.engine.job import Job
 from actors.engine.strand import Strand
 from actors.requests import ScoreRequest
 from actors.step import Labels, Packing, Span, SpanResult
-from kvcache import Chain, MemoryPlan, StateGroup, WindowGroup
+from kvcache import Chain, MemoryPlan
 
 _LONGEST_PACKED_ITEM = 65535  # FlashInfer counts positions within an item in 16 bits.
 _FORKS_AT_ONCE = 16
@@ -156,11 +156,9 @@ class ForkedScoring(_Scoring):
 
 def scoring_job(request: ScoreRequest, chain: Chain, plan: MemoryPlan, max_num_tokens: int) -> Job:
     """`chain` is of the query, or empty with `item_first`."""
-    windows = [group.window_tokens for group in plan.groups if isinstance(group, WindowGroup)]
-    most = min([plan.max_seq_len, *windows])
+    most = int(min(plan.max_seq_len, *(group.packable_tokens for group in plan.groups)))
     longest = len(request.query) + max(map(len, request.items))
     prefix = 0 if request.item_first else len(request.query)
-    recurrent = any(isinstance(group, StateGroup) for group in plan.groups)
-    if recurrent or longest > most or longest - prefix > _LONGEST_PACKED_ITEM:
+    if longest > most or longest - prefix > _LONGEST_PACKED_ITEM:
         return ForkedScoring(request, chain)
     return PackedScoring(request, chain, min(max_num_tokens, most - prefix))

@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from pydantic import Field
 
 from kvcache.config import Settings, Size
 from kvcache.connector import Layout, NewPages, PageRef, Wanted
+from kvcache.groups import HeldBlocks, common_prefix
 from kvcache.keys import Scope
 from kvcache.retention import DEFAULT_PRIORITY, Priority, Retention
 from kvcache.storage.lane import Lane
@@ -158,26 +159,19 @@ class SharedFolderConnector:
             if time.monotonic() > self._retry_at:  # Whoever made the mark may be gone.
                 self._scan()
             return 0
-        size, groups = self._layout.tokens_per_block, self._layout.groups
-        known: dict[tuple[int, int], bool] = {}
+        size = self._layout.tokens_per_block
 
+        @cache
         def has(group: int, block: int) -> bool:
-            if (group, block) not in known:
-                known[group, block] = self._volume.files.path_of(group, wanted.keys[block]).exists()
-            return known[group, block]
+            cached = (block + 1) * size <= wanted.matched_tokens
+            return cached or self._volume.files.path_of(group, wanted.keys[block]).exists()
 
-        first, end = wanted.matched_tokens // size, len(wanted.keys)
-        required = [(index, group) for index, group in enumerate(groups) if not group.optional]
-        for index, group in required:
-            if (
-                group.reach_blocks(size) is None
-            ):  # It needs every block, so the first that is missing ends it.
-                end = next((block for block in range(first, end) if not has(index, block)), end)
-        for blocks in range(end, first, -1):
-            needs = ((index, reversed(group.needed_blocks(blocks * size, size))) for index, group in required)
-            if all(block < first or has(index, block) for index, needed in needs for block in needed):
-                return blocks * size
-        return 0
+        groups = enumerate(self._layout.groups)
+        views = [
+            (group, HeldBlocks(partial(has, index), size)) for index, group in groups if not group.optional
+        ]
+        tokens, _ = common_prefix(views, len(wanted.keys) * size)
+        return tokens if tokens > wanted.matched_tokens else 0
 
     def _load(self, pages: Sequence[PageRef], after: Any, future: Future[Any]) -> list[Retention | None]:
         loaded: list[Retention | None] = []
