@@ -4,7 +4,7 @@ from kvcache.config import KvCacheConfig
 from kvcache.events import CacheEvent
 from kvcache.groups import LayerGroup, StateGroup, WindowGroup
 from kvcache.keys import Chain, Scope, namespace_key
-from kvcache.lease import Lease, PageLostError
+from kvcache.lease import Lease, LeaseOptions, PageLostError
 from kvcache.manager import KvCacheManager
 from kvcache.matching import Hit
 from kvcache.quota import InsufficientQuotaError, MemoryPlan, plan_memory
@@ -21,6 +21,7 @@ __all__ = [
     "KvCacheRetentionConfig",
     "LayerGroup",
     "Lease",
+    "LeaseOptions",
     "MemoryPlan",
     "PageLostError",
     "Scope",

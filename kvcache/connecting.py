@@ -11,7 +11,7 @@ from kvcache.errands import Errand, Errands, Steps
 from kvcache.keys import PUBLIC_TENANT, Chain, Owner, Scope
 from kvcache.ledger import Ledger, header_of
 from kvcache.matching import match_keys
-from kvcache.page import Busy, Page
+from kvcache.page import Page
 from kvcache.quota import MemoryPlan
 from kvcache.retention import MAX_PRIORITY, Retention
 from kvcache.tables import Terms
@@ -125,13 +125,12 @@ class Connection:
         return range(held, self._held(chain, blocks))
 
     def _save(self, chosen: list[tuple[PageRef, Page]]) -> Steps[None]:
-        chosen = [(ref, page) for ref, page in chosen if not page.busy and page.tier is Tier.DEVICE]
-        for _, page in chosen:
-            page.busy = Busy.READ
-        yield from self._wait(lambda: self._connector.worker.save([ref for ref, _ in chosen]), pins=True)
-        for _, page in chosen:
-            page.busy = None
-            self._ledger.settle(page)
+        refs = {page: ref for ref, page in chosen if not page.busy and page.tier is Tier.DEVICE}
+        for page in refs:
+            self._ledger.begin_copy(page)
+        yield from self._wait(lambda: self._connector.worker.save(list(refs.values())), pins=True)
+        for page in refs:
+            self._ledger.end_transfer(page)
 
     def _wait(self, start: Callable[[], Future[Any]], *, pins: bool) -> Steps[object]:
         """The future's result, or None. One that pins slots is waited for even after it is overdue."""

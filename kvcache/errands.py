@@ -19,7 +19,7 @@ from kvcache.keys import Key
 from kvcache.ledger import Ledger, header_of
 from kvcache.loading import Loader
 from kvcache.offload import Offloader
-from kvcache.page import NO_SLOT, Busy, Page
+from kvcache.page import NO_SLOT, Page
 from kvcache.quota import MemoryPlan
 from kvcache.retention import MAX_PRIORITY, Retention
 from kvcache.tiers import Tier
@@ -123,15 +123,14 @@ class Errands:
         headers = [header_of(page, page.retention(self._ledger.now)) for page in pages]
         data = np.empty(sum(self._plan.groups[page.group].page_bytes for page in pages), np.uint8)
         for page in pages:
-            page.busy = Busy.READ
+            self._ledger.begin_copy(page)
         parts = self._parts(headers, data)
         moves = [Move(page, page.tier, None, buffer=part) for page, part in zip(pages, parts, strict=True)]
         failed = yield from self._copy(moves)
         for index, page in enumerate(pages):
-            page.busy = None
             if index in failed and page.tier is Tier.DISK:
                 self._ledger.lose(page)
-            self._ledger.settle(page)
+            self._ledger.end_transfer(page)
         if failed or any(page.purged or not page.published for page in pages):
             return PageBundle()
         return PageBundle(list(keys[: len(blocks)]), headers, data, self._ledger.lend(pages))
@@ -172,7 +171,7 @@ class Errands:
             pages = []
             for header in takewhile(lambda header: ledger.pool(header, Tier.DEVICE).free, headers):
                 pages.append(page := Page(header.group, header.owner, shard=header.shard))
-                page.slot = ledger.pool(page, Tier.DEVICE).take(page)
+                ledger.place(page, Tier.DEVICE)
             if pages:
                 retentions = yield from fill(headers[: len(pages)], pages)
                 for page, header, retention in zip(pages, headers, retentions, strict=False):
@@ -255,9 +254,9 @@ class Errands:
     def _receive(self, page: Page, header: PageHeader, retention: Retention | None) -> None:
         ledger = self._ledger
         if retention is None or not self._welcome(header):
-            ledger.pool(page, Tier.DEVICE).give(page.slot)
+            ledger.settle(page)  # Nothing refers to it, so this frees it.
             return
-        page.tier, page.stamp, page.priority = Tier.DEVICE, next(ledger.stamps), retention.priority
+        page.stamp, page.priority = next(ledger.stamps), retention.priority
         ledger.publish(page, header.key, header.parent, None, computed=False)
         self._claims.inherit(page, retention)
         self._carrier.counters["imports"] += 1

@@ -1,13 +1,15 @@
 """One sequence's hold on the cache, from its hit to its release."""
 
 from collections import Counter
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Collection, Container, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from kvcache.keys import Chain, Scope
 from kvcache.loading import Loader
 from kvcache.matching import Hit
 from kvcache.pool import Pool
+from kvcache.retention import KvCacheRetentionConfig
 from kvcache.tables import BlockTable, Terms
 from kvcache.tiers import Tier
 from kvcache.transfers import PageCopy
@@ -15,6 +17,15 @@ from kvcache.transfers import PageCopy
 
 class PageLostError(RuntimeError):
     """A lease cannot go on, because a page of it is gone. Release it and match again."""
+
+
+class LeaseOptions(NamedTuple):
+    retention: KvCacheRetentionConfig | None = None
+    prompt_tokens: int | None = None  # Where the retention's ranges end. None is the whole chain.
+    store: bool = True  # False: publish nothing.
+    tenant: str = ""  # Whose share the pages count towards, if not that of the chain's own tenant.
+    optional_groups: Collection[int] = ()  # These are reused if they are complete.
+    order: int | None = None  # The `order` of a lease that this one replaces, so that it is no new claim.
 
 
 @dataclass(slots=True)
@@ -60,6 +71,7 @@ class Lease:
         self._tables = tables
         self._recurrent = any(table.recurrent for table in tables)
         self._began = (terms.ledger.now, tokens)
+        self._frozen_tables: tuple[tuple[int, ...], ...] | None = None
         self._ready = False
         self._broken = False
         self._steps = 0  # Begun and not ended.
@@ -73,7 +85,8 @@ class Lease:
     def reserve(self, tokens: int, later_tokens: int = 0, *, joins: bool = False) -> bool:
         """Set aside device room to compute up to `tokens`, resuming if suspended. All or nothing.
 
-        Full-attention groups also set aside what it takes to reach `later_tokens`.
+        Full-attention groups also set aside what it takes to reach `later_tokens`. A lease that `joins` a
+        request that is already running, as a beam does, is not held to `max_util_for_resume`.
         """
         assert not self._released
         ledger, tables = self._terms.ledger, self._tables
@@ -97,6 +110,10 @@ class Lease:
             table.grow(count)
             if len(table.slots) != len(table.pages):
                 self._ready, self.quiet_tokens = False, 0
+        if self not in self._lessor.open:
+            self._lessor.open[self] = None
+            for table in tables:
+                table.start()
         return True
 
     def prepare(self) -> bool:
@@ -104,6 +121,7 @@ class Lease:
         assert self.running
         if self._ready:
             return True
+        self._frozen_tables = None
         away = [page for table in self._tables for page in table.unplaced()]
         if self._broken or any(page.lost for page in away):
             raise PageLostError("a cached page could not be read back")
@@ -115,6 +133,12 @@ class Lease:
             self._lessor.short.add(self)
         self._ready = not [page for table in self._tables for page in table.unplaced()]
         return self._ready
+
+    def frozen_tables(self) -> Sequence[Sequence[int]]:
+        """`page_tables` as they are now, for a step to keep. They are copied only after a change."""
+        if self._frozen_tables is None:
+            self._frozen_tables = tuple(map(tuple, self.page_tables))
+        return self._frozen_tables
 
     def priorities(self, group: int = 0, shard: int | None = None) -> list[int | None]:
         """The priority of each block's page, or of one shard's blocks. None where a window has passed."""
@@ -150,7 +174,7 @@ class Lease:
         if not self.computed <= tokens <= len(self._terms.chain):
             raise ValueError(f"can commit {self.computed} to {len(self._terms.chain)} tokens, not {tokens}")
         assert (self._ready or self._steps) and not any(table.lacking(tokens, 0) for table in self._tables)
-        self.computed, self._terms.pinned = tokens, self._steps > 1
+        self.computed, self._terms.pinned, self._frozen_tables = tokens, self._steps > 1, None
         for table in self._tables:
             table.commit(tokens)
         self.quiet_tokens = min(table.quiet_tokens(tokens) for table in self._tables) if self._ready else 0
@@ -192,7 +216,7 @@ class Lease:
         """Give everything back. During a step, that happens when the last one ends."""
         if not self._released:
             self._released = True
-            if not self._steps:
+            if not self._steps and self in self._lessor.open:
                 self._close()
 
     def _stop_storing(self, scopes: Container[Scope]) -> None:
@@ -240,10 +264,3 @@ class Lease:
         self._lessor.open.pop(self, None)
         self.running, self._ready, self.quiet_tokens = False, False, 0
         self._lessor.short.discard(self)
-
-
-def beam_priorities(beams: Sequence[Lease], beam: int, group: int = 0) -> list[int | None]:
-    """`Lease.priorities` for an engine that keeps one lease for each beam of a request."""
-    if not 0 <= beam < len(beams):
-        raise IndexError(f"beam {beam} does not exist; there are {len(beams)}")
-    return beams[beam].priorities(group)

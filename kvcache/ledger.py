@@ -7,8 +7,8 @@ from kvcache.adaptive import Cohort, ReuseModel
 from kvcache.events import EventLog
 from kvcache.ghosts import Ghosts
 from kvcache.holdings import UNPUBLISHED, Holdings
-from kvcache.keys import Key, Owner, Scope
-from kvcache.page import NO_SLOT, Busy, Page
+from kvcache.keys import Key, Owner, Scope, digest
+from kvcache.page import NO_SLOT, Busy, Page, PageState
 from kvcache.pool import Pool
 from kvcache.quota import MemoryPlan
 from kvcache.retention import Retention
@@ -26,7 +26,10 @@ def header_of(page: Page, retention: Retention = Retention()) -> PageHeader:  # 
 
 
 class Ledger:
-    """A page's place, key and dependencies change only between `lift` and `settle`."""
+    """The one owner of every page's state.
+
+    A page's place, key and dependencies change only between `_lift` and `settle`.
+    """
 
     def __init__(
         self,
@@ -63,13 +66,14 @@ class Ledger:
         self.ghosts = Ghosts(min(_MOST_GHOSTS, max(4096, slots // 2)))
         self.reuse = ReuseModel(slots, plan.tokens_per_block) if adaptive else None
         self._purged: dict[Scope, float] = {}
+        self._private_names = count()
         self.stamps = count(1)
         self.early_stamps = count(-(1 << 60))  # For pages that should leave before all others of their rank.
 
     def pool(self, page: Page | PageHeader, tier: Tier) -> Pool:
         return self._pools_of[page.group][page.shard][tier]
 
-    def lift(self, page: Page) -> None:
+    def _lift(self, page: Page) -> None:
         if page.parked:
             page.parked = False
             for pool in self._pools_holding(page):
@@ -80,12 +84,44 @@ class Ledger:
         if page.locks or page.busy is Busy.MOVING:
             return
         if not (page.published or page.refs or page.busy):
-            self.lift(page)
+            self._lift(page)
             self._free(page)
         elif not page.parked and page.tier is not None:
             page.parked = True
             for pool in self._pools_holding(page):
                 pool.park(page)
+
+    def place(self, page: Page, tier: Tier) -> None:
+        """Give a page that has no bytes yet a free slot."""
+        assert page.tier is None
+        page.tier, slot = tier, self.pool(page, tier).take(page)
+        page.slot, page.disk_slot = (NO_SLOT, slot) if tier is Tier.DISK else (slot, NO_SLOT)
+
+    def begin_copy(self, page: Page) -> None:
+        """Keep the page where it is until `end_transfer`, for a copy that reads it."""
+        assert not page.busy
+        page.busy = Busy.READ
+
+    def begin_move(self, page: Page) -> None:
+        """Take the page out of the eviction order until `end_transfer`."""
+        assert not page.busy
+        page.busy = Busy.MOVING
+        self._lift(page)
+
+    def end_transfer(self, page: Page) -> None:
+        assert page.state in (PageState.COPYING, PageState.MOVING)
+        page.busy = None
+        self.settle(page)
+
+    def take_over_slot(self, page: Page, twin: Page) -> None:
+        """Bring a cold page to the device with no copy, in the slot of a private page with its bytes."""
+        assert twin.state is PageState.RUNNING
+        self.move(page, Tier.DEVICE, twin.slot)
+        twin.tier, twin.slot = None, NO_SLOT
+
+    def name_file(self, page: Page) -> None:
+        """A private page has no key, and needs one to go to disk."""
+        page.key = digest(b"private %d" % next(self._private_names))
 
     def requeue(self, page: Page) -> None:
         if page.parked:
@@ -123,10 +159,10 @@ class Ledger:
             device = devices[page.shard]
             device.in_use += 1
             if page.parked and page.tier is on_device and page.disk_slot == NO_SLOT:
-                page.parked = False  # `lift`, inlined for the case that a long hit repeats.
+                page.parked = False  # `_lift`, inlined for the case that a long hit repeats.
                 device.unpark(page)
             else:
-                self.lift(page)
+                self._lift(page)
 
     def unlock(self, pages: Sequence[Page], stamps: Iterable[int] | None) -> None:
         """Unlock pages of one group, tails first. Without stamps they keep their place in the order."""
@@ -147,13 +183,15 @@ class Ledger:
             else:
                 self.settle(page)
 
-    def publish(self, page: Page, key: Key, parent: Key, label: bytes | None, *, computed: bool) -> None:
+    def publish(
+        self, page: Page, key: Key, parent: Key, label: bytes | None, *, computed: bool, partial: bool = False
+    ) -> None:
         assert page.tier is not None and not page.published
         if old := self.trees[page.group].pages.get(key):
             assert old.purged
             self.erase(old)
-        self.lift(page)
-        page.published, page.key, page.parent = True, key, parent
+        self._lift(page)
+        page.published, page.partial, page.key, page.parent = True, partial, key, parent
         page.holding = self.holdings.of(page.owner)
         page.holding.pages[page] = None
         page.label = unknown_label(key) if label is None else label
@@ -165,13 +203,13 @@ class Ledger:
     def relink(self, page: Page) -> None:
         """Let a page that was published before its ancestors find the one that it needs."""
         if (needs := self.trees[page.group].needed_by(page)) != page.needs:
-            self.lift(page)
+            self._lift(page)
             page.needs = needs
             self.settle(page)
 
     def forget(self, page: Page) -> None:
         """Take a page out of the cache. Leases and copies that are using it keep it until they end."""
-        self.lift(page)
+        self._lift(page)
         if page.published:
             assert page.tier is not None
             if not page.partial:
@@ -187,7 +225,7 @@ class Ledger:
     def lose(self, page: Page) -> None:
         """Forget a page whose bytes are gone, whoever is using it."""
         self.forget(page)
-        self.lift(page)
+        self._lift(page)
         self._free(page)
         page.lost = True
 
@@ -214,7 +252,7 @@ class Ledger:
 
     def move(self, page: Page, tier: Tier, slot: int = NO_SLOT) -> None:
         """Let a page lie in a new memory slot, or on disk alone, and free the memory slot that it had."""
-        self.lift(page)
+        self._lift(page)
         old = page.tier
         if old is not None and old is not Tier.DISK:
             self.pool(page, old).give(page.slot)
@@ -228,13 +266,13 @@ class Ledger:
         self.settle(page)
 
     def add_file(self, page: Page, disk_slot: int) -> None:
-        self.lift(page)
+        self._lift(page)
         page.disk_slot = disk_slot
         self.settle(page)
 
     def drop_file(self, page: Page) -> None:
         """Delete the disk copy of a page that lies in memory too."""
-        self.lift(page)
+        self._lift(page)
         self.delete_file(page, page.disk_slot)
         page.disk_slot = NO_SLOT
         self.settle(page)

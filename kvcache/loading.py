@@ -7,7 +7,7 @@ from kvcache.carrier import Carrier, Move
 from kvcache.eviction import ANY_PAGE, Ceiling
 from kvcache.ledger import Ledger
 from kvcache.offload import Offloader
-from kvcache.page import Busy, Page
+from kvcache.page import Page
 from kvcache.tiers import Tier
 
 
@@ -26,8 +26,7 @@ class Loader:
         ledger = self._ledger
         pages = [page for page in pages if not page.busy]
         for page in pages:  # Or making room might evict the very pages that it is made for.
-            page.busy = Busy.MOVING
-            ledger.lift(page)
+            ledger.begin_move(page)
         wanted = Counter(ledger.pool(page, tier) for page in pages)
         self._offloader.make_room(wanted, ceiling, pages[-1].owner.tenant if pages else None)
         moves, complete = [], True
@@ -37,11 +36,10 @@ class Loader:
                 moves.append(Move(page, page.tier, tier, pool.take(page)))
                 continue
             if pool.free:
-                page.tier, page.slot = tier, pool.take(page)
+                ledger.place(page, tier)
             else:
                 complete = False
-            page.busy = None
-            ledger.settle(page)
+            ledger.end_transfer(page)
         if moves:
             self._carrier.start(moves, lambda failed: self._end(moves, failed))
         return complete
@@ -56,5 +54,4 @@ class Loader:
             else:
                 self._carrier.counters["loads"] += 1
                 ledger.move(page, target, slot)
-            page.busy = None
-            ledger.settle(page)
+            ledger.end_transfer(page)

@@ -14,7 +14,7 @@ from kvcache.connector import Connector
 from kvcache.errands import Errand, Errands, PageBundle
 from kvcache.events import CacheEvent, Changes, EventLog, PageRecord, SharedRetention, Snapshot
 from kvcache.keys import Chain, Key, Owner, Scope, tenant_key
-from kvcache.lease import Lease, Lessor
+from kvcache.lease import Lease, LeaseOptions, Lessor
 from kvcache.ledger import Ledger
 from kvcache.loading import Loader
 from kvcache.matching import Found, Hit
@@ -70,7 +70,7 @@ class KvCacheManager:
         if storage is None and len(plan.tiers) > 1:
             raise ValueError("a cache with a host or disk tier needs a storage to move its bytes")
         self.plan = plan
-        self.embargo = False  # While set, nothing is served from disk or from the connector.
+        self._embargo = False
         self._reuses = config.enable_block_reuse
         self._headroom_blocks = headroom_tokens // (plan.tokens_per_block * plan.shards)
         self._ledger = ledger = Ledger(
@@ -132,7 +132,7 @@ class KvCacheManager:
             raise ValueError(f"the chain's blocks must have {self.plan.tokens_per_block} tokens")
         limit = len(chain) if max_tokens is None else max(0, min(len(chain), max_tokens))
         hit = matching.match(self._ledger, self.plan.groups, chain, limit if self._reuses else 0)
-        if self.embargo and Tier.DISK in (tiers := hit.tiers()):
+        if self._embargo and Tier.DISK in (tiers := hit.tiers()):
             return self.match(chain, tiers.index(Tier.DISK) * chain.tokens_per_block)
         return hit
 
@@ -141,22 +141,19 @@ class KvCacheManager:
         hit: Hit,
         tokens: int | None = None,
         *,
-        later_tokens: int = 0,
         retention: KvCacheRetentionConfig | None = None,
         prompt_tokens: int | None = None,
         store: bool = True,
         tenant: str = "",
-        owner: Owner | None = None,
         optional_groups: Collection[int] = (),
-        order: int | None = None,
-        joins: bool = False,
     ) -> Lease | None:
-        """Claim a hit, and `reserve` room for `tokens` (the whole chain). With no room, change nothing.
+        """`open` a lease and `reserve` room for `tokens` (the whole chain). With no room, change nothing."""
+        lease = self.open(hit, LeaseOptions(retention, prompt_tokens, store, tenant, optional_groups))
+        return lease if lease.reserve(max(hit.tokens, len(hit.chain) if tokens is None else tokens)) else None
 
-        A lease that does not `store` publishes nothing. `optional_groups` are reused if they are complete.
-        One that `joins` a request that is already running, as a beam does, is not held to the resume limit.
-        Unless an `owner` says whose its pages are, they are of the chain's salt, and `tenant` or the chain's.
-        """
+    def open(self, hit: Hit, options: LeaseOptions) -> Lease:
+        """A lease that claims the hit if its first `reserve` succeeds. Like the hit, it holds nothing yet."""
+        retention, prompt_tokens, store, tenant, optional_groups, order = options
         chain, groups = hit.chain, self.plan.groups
         self.check_retention(retention)
         for index in optional_groups:
@@ -171,7 +168,7 @@ class KvCacheManager:
             BlockClaims(retention, prompt_tokens, size, chain.public.blocks),
             prompt_tokens,
             retention is not None,
-            owner or Owner.of_root(chain.root, tenant),
+            Owner.of_root(chain.root, tenant),
             next(self._claims.orders) if order is None else order,
             sorted(
                 {
@@ -188,14 +185,7 @@ class KvCacheManager:
             publishes = store and self._reuses and (reused or not hit.tokens)
             found = found if found and reused else Found([], None)
             tables.append(table_for(terms, index, group, found, hit.tokens, publishes))
-        lease = Lease(self._lessor, terms, tables, hit.tokens)
-        tokens = max(hit.tokens, len(chain) if tokens is None else tokens)
-        if not lease.reserve(tokens, later_tokens, joins=joins):
-            return None
-        for table in tables:
-            table.start()
-        self._lessor.open[lease] = None
-        return lease
+        return Lease(self._lessor, terms, tables, hit.tokens)
 
     def lookup(self, keys: Sequence[Key]) -> list[PageRecord]:
         """For each leading block that could be reused, its page in the slowest tier. Changes nothing."""
@@ -218,7 +208,7 @@ class KvCacheManager:
 
     def fetch(self, chain: Chain, owner: Owner) -> Errand[range] | None:
         """Ask the connector for what would lengthen the chain's hit. The result is the blocks gained."""
-        if self._connection is None or self.embargo or not self._reuses:
+        if self._connection is None or self._embargo or not self._reuses:
             return None
         return self._connection.fetch(chain, owner)
 
@@ -235,6 +225,10 @@ class KvCacheManager:
         return pages
 
     # The parts of a purge, for an engine that records it and cannot stop for it.
+
+    def embargo(self, in_force: bool) -> None:
+        """Serve nothing from disk or from the connector, for as long as a purge may have been missed."""
+        self._embargo = in_force
 
     def stop_storing(self, scopes: Collection[Scope]) -> None:
         """Take nothing more from these scopes' open leases, nor for a while from peers or the connector."""
@@ -303,11 +297,12 @@ class KvCacheManager:
         for header, stamp in sorted(
             stamped, key=lambda each: (each[0].retention.priority, each[1]), reverse=True
         ):
-            if header.shard >= ledger.shards or not (pool := ledger.pool(header, Tier.DISK)).free:
+            if header.shard >= ledger.shards or not ledger.pool(header, Tier.DISK).free:
                 ledger.storage.delete(header)
                 continue
             page = Page(header.group, header.owner, header.retention.priority, header.shard)
-            page.tier, page.disk_slot, page.stamp = Tier.DISK, pool.take(page), stamp
+            page.stamp = stamp
+            ledger.place(page, Tier.DISK)
             ledger.publish(page, header.key, header.parent, None, computed=False)
             self._claims.inherit(page, header.retention)
         for tree in ledger.trees if ledger.shards > 1 else ():
@@ -340,7 +335,7 @@ class KvCacheManager:
 
     def export_pages(self, keys: Sequence[Key]) -> Errand[PageBundle]:
         """Copy the leading blocks of `keys`, from any tier."""
-        return self._errands.add(self._errands.export([] if self.embargo else keys))
+        return self._errands.add(self._errands.export([] if self._embargo else keys))
 
     def import_pages(self, bundle: PageBundle, *, urgent: bool) -> Errand[int]:
         """The result is the blocks now held. Unless `urgent`, they displace no higher priority."""
@@ -372,7 +367,7 @@ class KvCacheManager:
 
     def _match_keys(self, keys: Sequence[Key]) -> Hit:
         hit = matching.match_keys(self._ledger, self.plan.groups, self.plan.tokens_per_block, keys)
-        if self.embargo and Tier.DISK in (tiers := hit.tiers()):
+        if self._embargo and Tier.DISK in (tiers := hit.tiers()):
             return self._match_keys(keys[: tiers.index(Tier.DISK)])
         return hit
 

@@ -3,15 +3,15 @@
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from itertools import count, groupby
+from itertools import groupby
 from operator import ge
 
 from kvcache.carrier import Carrier, Move
 from kvcache.claims import Claims
 from kvcache.eviction import ANY_PAGE, Ceiling
-from kvcache.keys import Key, digest
+from kvcache.keys import Key
 from kvcache.ledger import Ledger
-from kvcache.page import NO_SLOT, SUSPENDED_RANK, Busy, Page
+from kvcache.page import NO_SLOT, SUSPENDED_RANK, Page
 from kvcache.pool import Pool
 from kvcache.shares import Demand
 from kvcache.tiers import Tier
@@ -39,7 +39,6 @@ class Offloader:
         self._claims = claims
         self._carrier = carrier
         self._min_priority = min_priority
-        self._private_names = count()
         self._no_headroom_until: dict[Tier, float] = {}
 
     def make_room(
@@ -90,12 +89,12 @@ class Offloader:
         moves = []
         for page in pages:
             if page.public and not (page.busy or page.purged) and page.disk_slot == NO_SLOT:
-                page.busy = Busy.READ
+                self._ledger.begin_copy(page)
                 pool = self._ledger.pool(page, Tier.DISK)
                 if self._displace_file(pool, ceiling(page), page):
                     moves.append(Move(page, page.tier, Tier.DISK, pool.take(page)))
                 else:
-                    page.busy = None
+                    self._ledger.end_transfer(page)
         if moves:
             self._carrier.start(moves, lambda failed: self._end_back_up(moves, failed))
 
@@ -115,15 +114,13 @@ class Offloader:
             else:
                 staying.append(page)
         for page in staying:
-            page.busy = None
-            self._ledger.settle(page)
+            self._ledger.end_transfer(page)
 
     def _choose(self, pool: Pool, slots: int, ceiling: Ceiling, demand: Demand) -> list[Page]:
         victims: list[Page] = []
         # Wait for a page that is being read rather than take a dearer one in its place.
         while len(victims) < slots and (page := pool.next_to_leave(ceiling, demand)) and not page.busy:
-            page.busy = Busy.MOVING
-            self._ledger.lift(page)
+            self._ledger.begin_move(page)
             victims.append(page)
             demand.chosen[page.owner.tenant] += 1
         return victims
@@ -146,7 +143,7 @@ class Offloader:
                 if below.free:
                     filling = True
                     if below.tier is Tier.DISK and not page.published:
-                        page.key = digest(b"private %d" % next(self._private_names))
+                        self._ledger.name_file(page)
                     eviction.moves.append(Move(page, eviction.tier, below.tier, below.take(page)))
                 elif filling or below.copying:  # What is arriving there may yet give way to this page.
                     waiting.append(page)
@@ -188,8 +185,7 @@ class Offloader:
                 ledger.forget(page)
         for page in eviction.pages:
             ledger.pool(page, eviction.tier).leaving -= 1
-            page.busy = None
-            ledger.settle(page)
+            ledger.end_transfer(page)
 
     def _undo(self, page: Page, target: Tier, slot: int) -> None:
         if target is Tier.DISK:
@@ -219,5 +215,4 @@ class Offloader:
                 self._undo(move.page, Tier.DISK, move.slot)
             else:
                 self._add_file(move.page, move.slot)
-            move.page.busy = None
-            self._ledger.settle(move.page)
+            self._ledger.end_transfer(move.page)

@@ -19,6 +19,18 @@ class Busy(Enum):
     MOVING = "moving"
 
 
+class PageState(Enum):
+    """Only `Ledger` takes a page from one to another. docs/architecture.md has the diagram."""
+
+    EMPTY = "empty"  # It has no slot: it is new, or has been freed.
+    RUNNING = "running"  # A running lease needs it on the device.
+    SUSPENDED = "suspended"  # Only suspended leases refer to it. It may move down, and may not be dropped.
+    IDLE = "idle"  # It may be evicted.
+    COPYING = "copying"  # A copy is reading it.
+    MOVING = "moving"  # It is on its way to another tier, or out of the cache.
+    LOST = "lost"  # Its bytes could not be read back.
+
+
 class Page:
     """A private page belongs to the leases that refer to it. A published one is never written again.
 
@@ -73,7 +85,7 @@ class Page:
         self.slot = NO_SLOT  # In device or host.
         self.disk_slot = NO_SLOT
         self.busy: Busy | None = None
-        self.lost = False  # Its bytes could not be read back.
+        self.lost = False
 
         self.refs = 0  # Leases that may not lose it, running or suspended.
         self.locks = 0  # Running leases that need it on the device.
@@ -89,6 +101,15 @@ class Page:
         self.deadline: float | None = None
         self.claim_order = 0  # Of the last claim, and of the last that brought a priority.
         self.priority_order = 0
+
+    @property
+    def state(self) -> PageState:
+        """Derived, since a long hit locks thousands of pages and has no time to write one more field."""
+        if self.busy:
+            return PageState.MOVING if self.busy is Busy.MOVING else PageState.COPYING
+        if self.tier is None:
+            return PageState.LOST if self.lost else PageState.EMPTY
+        return PageState.RUNNING if self.locks else PageState.SUSPENDED if self.refs else PageState.IDLE
 
     @property
     def rank(self) -> int:

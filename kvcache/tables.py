@@ -175,8 +175,7 @@ class BlockTable:
             return own
         ledger.lock([page])
         if page.tier is not Tier.DEVICE:
-            ledger.move(page, Tier.DEVICE, own.slot)
-            own.tier, own.slot = None, NO_SLOT
+            ledger.take_over_slot(page, own)
         if page.label != chain.blocks[block]:
             tree.relabel(page, chain.blocks[block])
         self._let_go([own], ledger.stamps)
@@ -194,8 +193,7 @@ class BlockTable:
             self._claimed.append(page)
             ledger.touch(page)
         elif not (claim is PLAIN_USE and self._covers and tree.closest_child(parent, label)[1] == tokens):
-            own.partial = True
-            ledger.publish(own, key, parent, label, computed=True)
+            ledger.publish(own, key, parent, label, computed=True, partial=True)
             terms.claims.create(own, claim, terms.order)
             shorter = tree.previous_sibling(own)
             if self._covers and own.plain and shorter and shorter.plain and label.startswith(shorter.label):

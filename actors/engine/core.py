@@ -36,6 +36,7 @@ from kvcache.events import Changes, PageRecord, SharedRetention, Snapshot
 from kvcache.groups import blocks_for
 from kvcache.keys import Key
 from kvcache.manager import Census
+from kvcache.purges import PurgeLog
 from kvcache.storage import TieredStorage
 from router.status import ReplicaStatus, Speeds, TierUsage
 
@@ -139,14 +140,21 @@ class EngineCore:
         self._grammars = Grammars(self.checkpoint.path, self.info)
         context = context_per_cost(layout.weight_bytes * config.tensor_parallel_size, plan)
         limits = Limits(budget, config.max_queued_requests, config.kv_cache.enable_block_reuse, context)
-        self._scheduler = Scheduler(self._cache, limits, replica_id)
+        purges = PurgeLog()
+        self._scheduler = Scheduler(self._cache, limits, replica_id, purges)
         self._report()
         overlaps = layout.on_gpu if config.overlap_steps is None else config.overlap_steps
         self._loop = EngineLoop(
             self._cache, self._scheduler, self._launch, self._clock, awake, self._report, overlaps
         )
         self.purger = Purger(
-            self._cache, self._scheduler, self._storage.purge_records, self._loop.call, clustered, time.time()
+            self._cache,
+            self._scheduler,
+            purges,
+            self._storage.purge_records,
+            self._loop.call,
+            clustered,
+            time.time(),
         )
         if crew := self._runner.crew:
             crew.serve(self._loop.refuse)

@@ -37,12 +37,16 @@ class Purger:
         self,
         cache: KvCacheManager,
         scheduler: Scheduler,
+        log: PurgeLog,
         records: Records | None,
         call: Callable[[Callable[[], Any]], Future[Any]],
         clustered: bool,
         started_at: float,
     ) -> None:
-        """`call` runs a function on the engine's thread. `started_at` is a Unix time."""
+        """It keeps `log`, which the scheduler reads. `call` runs a function on the engine's thread.
+
+        `started_at` is a Unix time.
+        """
         self._cache = cache
         self._scheduler = scheduler
         self._records = records
@@ -52,10 +56,11 @@ class Purger:
         self._sweeping = self._warned = False
         self._lock = threading.Lock()  # For the log, which other threads read.
         finished, heard_of = records.read() if records else (PurgeLog(), [])
-        self._log = scheduler.purges = finished
+        self._log = log
+        log.merge(finished)
         self._catch_up(heard_of, running=False)
         # The cluster may know of purges that came while this replica was down.
-        cache.embargo = clustered
+        cache.embargo(clustered)
         if not clustered:
             cache.purge_connector(dict(self._log))
 
@@ -86,7 +91,7 @@ class Purger:
             self._catch_up([purge for purge in purges if purge.at < self._started_at], running=False)
             # No replica may have lived to finish them there.
             self._cache.purge_connector(dict(self._log))
-            self._cache.embargo = False
+            self._cache.embargo(False)
         self._catch_up(purges, running=True)
 
     def _take_asked(self) -> None:
@@ -132,12 +137,7 @@ class Purger:
             self._forget(scopes)
 
     def _stop_storing(self, scopes: set[Scope]) -> Future[None] | None:
-        """Requests that began before a purge finish, and leave nothing behind."""
-        scheduler = self._scheduler
-        for job in (*scheduler.running, *scheduler.preempted, *scheduler.waiting):
-            if job.policy.store and job.policy.owner.within(scopes):
-                job.stop_storing()
-        self._cache.stop_storing(scopes)
+        self._scheduler.stop_storing(scopes)
         return self._cache.purge_connector(dict.fromkeys(scopes, math.inf))
 
     def _forget(self, scopes: set[Scope]) -> Future[None] | None:

@@ -35,14 +35,17 @@ class Scheduler:
     is under way it may `plan_ahead` the next. It ends steps in their order, and all before the next `plan`.
     """
 
-    def __init__(self, cache: KvCacheManager, limits: Limits, replica: str) -> None:
+    def __init__(
+        self, cache: KvCacheManager, limits: Limits, replica: str, purges: PurgeLog | None = None
+    ) -> None:
+        """`purges` are those that have been applied, as the purger keeps them."""
         self._tenants = Tenants(cache.plan.max_batch_size)
         self.running = self._tenants.running
         self.waiting = WaitingRoom(limits.max_queued_requests)
         self.changed: dict[Job, None] = {}  # The jobs that have an update or have ended.
         self.counters: Counter[str] = Counter()
         self.unsettled = False  # Another `plan` may get further even if no copy has ended.
-        self.purges = PurgeLog()  # Those that have been applied.
+        self._purges = PurgeLog() if purges is None else purges
         self._cache = cache
         self._budget = limits.max_num_tokens
         self._reserver = Reserver(
@@ -57,7 +60,7 @@ class Scheduler:
         return [job for tenant in self._tenants.present.values() for job in tenant.preempted]
 
     def submit(self, job: Job) -> None:
-        if self.purges.latest(Scope(*job.policy.owner)) > job.policy.began_at:
+        if self._purges.latest(Scope(*job.policy.owner)) > job.policy.began_at:
             job.stop_storing()
         turned_away = self.waiting.add(job)
         self._tenants.arrive(job)
@@ -65,6 +68,13 @@ class Scheduler:
             self._end(turned_away, self.waiting.full())
         if job.strands[0].max_hit is None:
             job.fetch = self._cache.fetch(job.strands[0].chain, job.policy.owner)
+
+    def stop_storing(self, scopes: set[Scope]) -> None:
+        """Requests that began before a purge finish, and leave nothing behind."""
+        for job in (*self.running, *self.preempted, *self.waiting):
+            if job.policy.store and job.policy.owner.within(scopes):
+                job.stop_storing()
+        self._cache.stop_storing(scopes)
 
     def cancel(self, job: Job) -> None:
         if not job.done:

@@ -75,12 +75,11 @@ class PackedScoring(_Scoring):
             self._record(self._readings.pop(span.start + row), scores)
         if not (strand.behind or self.done):
             self._scored_tokens += len(self._positions)
-            strand.computed = len(self._prefix)
             self._next_round()
 
     def _next_round(self) -> None:
-        base, prefix = self._base, len(self._prefix)
-        del base.tokens[prefix:]
+        prefix = len(self._prefix)
+        packed: list[int] = []
         self._positions = []
         if self._empty:
             self._readings[prefix - 1], self._empty = self._empty, []
@@ -88,10 +87,10 @@ class PackedScoring(_Scoring):
             not self._positions or len(self._positions) + self._size(self._todo[-1]) <= self._round_tokens
         ):
             index = self._todo.pop()
-            base.tokens += self._item(index)
+            packed += self._item(index)
             self._positions += range(1, self._size(index) + 1)
-            self._readings[len(base.tokens) - 1] = [index]
-        base.goal = len(base.tokens)
+            self._readings[prefix + len(packed) - 1] = [index]
+        self._base.overwrite(packed)
 
 
 class ForkedScoring(_Scoring):

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from actors.requests import CachePolicy
 from actors.step import Draw, Labels, Packing, Span, Targets
-from kvcache import Chain, Hit, KvCacheManager, Lease, PageLostError
+from kvcache import Chain, Hit, KvCacheManager, Lease, LeaseOptions, PageLostError
 
 
 class Strand:
@@ -49,6 +49,11 @@ class Strand:
         self.goal += 1
         self._chained += 1
 
+    def overwrite(self, tokens: list[int]) -> None:
+        """Compute these after the chain's tokens, in place of any that were there. None is published."""
+        self.tokens[self._chained :] = tokens
+        self.computed, self.goal = min(self.computed, self._chained), len(self.tokens)
+
     def branch(self, tokens: Sequence[int], policy: CachePolicy) -> "Strand":
         """A strand that goes on from all of this one's tokens with others."""
         chain = self.chain.copy()
@@ -76,20 +81,13 @@ class Strand:
         yield cache.match(self.chain, 0)
 
     def acquire(self, cache: KvCacheManager, hit: Hit, count: int, joins: bool) -> bool:
-        self.lease = cache.acquire(
-            hit,
-            min(self.goal, hit.tokens + count),
-            later_tokens=self.goal,
-            retention=self.policy.retention,
-            prompt_tokens=self.prompt_tokens,
-            store=self.policy.store,
-            owner=self.policy.owner,
-            order=self.order,
-            joins=joins,
-        )
-        if self.lease is not None:
-            self.computed, self.order, self.origin = hit.tokens, self.lease.order, None
-        return self.lease is not None
+        policy = self.policy
+        options = LeaseOptions(policy.retention, self.prompt_tokens, policy.store, order=self.order)
+        lease = cache.open(hit, options)
+        if not lease.reserve(max(hit.tokens, min(self.goal, hit.tokens + count)), self.goal, joins=joins):
+            return False
+        self.lease, self.computed, self.order, self.origin = lease, hit.tokens, lease.order, None
+        return True
 
     def prepare(self) -> bool:
         assert self.lease is not None
@@ -110,7 +108,7 @@ class Strand:
         assert self.lease is not None
         start = self.computed + self.under_way
         tokens = self.tokens[start : start + count] or [0]  # A token that is still being drawn.
-        return Span(tokens, start, self.lease.page_tables, draw, targets, labels, packing)
+        return Span(tokens, start, self.lease.frozen_tables(), draw, targets, labels, packing)
 
     def commit(self, end: int) -> None:
         assert self.lease is not None

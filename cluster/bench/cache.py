@@ -21,7 +21,6 @@ from kvcache import (
     namespace_key,
     plan_memory,
 )
-from kvcache.keys import Owner
 
 _BLOCK = 16
 _ROOT = namespace_key("bench")
@@ -45,7 +44,7 @@ def _serve(
     cache: KvCacheManager, chain: Chain, tenant: str = "", retention: KvCacheRetentionConfig | None = None
 ) -> int:
     hit = cache.match(chain)
-    lease = cache.acquire(hit, owner=Owner.of(tenant, None), retention=retention)
+    lease = cache.acquire(hit, tenant=tenant, retention=retention)
     assert lease is not None and lease.prepare()
     lease.commit(len(chain))
     lease.release()

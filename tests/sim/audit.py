@@ -3,7 +3,7 @@
 from collections import Counter
 
 from kvcache import Tier
-from kvcache.page import Busy
+from kvcache.page import PageState
 
 
 def audit(cache, leases, storage):
@@ -19,7 +19,8 @@ def audit(cache, leases, storage):
     pages = {*refs, *locks, *(page for tree in ledger.trees for page in tree.pages.values())}
     for page in pages:
         assert (page.refs, page.locks) == (refs[page], locks[page])
-        assert page.parked == (not page.locks and page.busy is not Busy.MOVING and page.tier is not None)
+        away = page.state is PageState.MOVING or page.tier is None
+        assert page.parked == (not page.locks and not away)
         assert not (page.refs and page.deadline is not None), "a referenced page is counting down"
         assert page.deadline is None or page.deadline > ledger.now, "an overdue page has not expired"
         assert (

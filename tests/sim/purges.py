@@ -66,10 +66,10 @@ class Purges:
         for each in filter(None, (self.records, self.connector)):
             each.crash()
 
-    def boot(self, cache, scheduler, now):
+    def boot(self, cache, scheduler, log, now):
         self.cache, self.seq = cache, cache.event_seq
         cache._sweeper.pages_per_sweep = self.rng.choice([1, 3, 100])
-        self.purger = Purger(cache, scheduler, self.records, _call_now, clustered=False, started_at=now)
+        self.purger = Purger(cache, scheduler, log, self.records, _call_now, clustered=False, started_at=now)
         self.check()
         for _, names in self.open if self.connector else ():
             assert names.isdisjoint(self.connector.store), "a purged page came back"

@@ -12,6 +12,7 @@ from actors.engine.scheduler import Limits, Scheduler
 from actors.requests import InvalidRequestError, QueueFullError, RequestFailedError, Update
 from kvcache import KvCacheManager, Tier
 from kvcache.keys import Scope
+from kvcache.purges import PurgeLog
 from tests.sim.audit import EventReader, audit
 from tests.sim.connector import FakeConnector
 from tests.sim.model import VOCAB, PagedModel
@@ -58,7 +59,7 @@ class Simulation:
         )
         self.intake = Intake(self.cache, "model", VOCAB, self.budget)
         limits = Limits(self.budget, 12, self.config.enable_block_reuse, self.context_per_cost)
-        self.scheduler = Scheduler(self.cache, limits, "sim")
+        self.scheduler = Scheduler(self.cache, limits, "sim", log := PurgeLog())
         self.reader, self.open, self.poisoned, self.exports = EventReader(), {}, set(), []
         self.ahead, self.results = None, []
         self.waits = Waits(self.cache, limits)
@@ -66,7 +67,7 @@ class Simulation:
         if self.storage.files:
             self.seen["restored"] += 1
             self.cache.restore([header for header, _ in self.storage.files.values()])
-        self.purges.boot(self.cache, self.scheduler, self.now)
+        self.purges.boot(self.cache, self.scheduler, log, self.now)
 
     def crash(self):
         self.seen += self.scheduler.counters + Counter(self.cache.counters)
@@ -183,7 +184,6 @@ class Simulation:
         self.waits.check(batch, self.open, self.scheduler.running)
         self.seen["page copies"] += len(batch.step.copies)
         for span in batch.step.spans:
-            span.page_tables = [list(table) for table in span.page_tables]
             if draw := span.draw:
                 assert draw.position == span.end and draw.unseen == (span.token_from is not None)
                 assert not (draw.unseen and draw.sampling.penalises)

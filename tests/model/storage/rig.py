@@ -60,7 +60,7 @@ class RealCache(Harness):
         self.cache.fetch(chain, owner)
         self.rest()
         while True:
-            lease = self.cache.acquire(self.cache.match(chain), retention=retention, owner=owner)
+            lease = self.cache.acquire(self.cache.match(chain), retention=retention)
             try:
                 self.ready(lease)
                 break

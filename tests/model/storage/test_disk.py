@@ -8,7 +8,7 @@ import pytest
 import torch
 from xxhash import xxh3_64_digest, xxh3_128_digest
 
-from kvcache.keys import Owner, Scope, digest, namespace_key, tenant_key
+from kvcache.keys import Scope, digest, namespace_key, tenant_key
 from kvcache.purges import PurgeLog
 from kvcache.storage.files import PageFiles
 from tests.model.storage.rig import FILE_BYTES, RealCache, page_files
@@ -183,8 +183,8 @@ def test_a_library_users_purge_of_a_salt_reaches_the_files_of_an_earlier_run(tmp
     first = RealCache(tmp_path, device=8)
     chains = [first.chain(P, salt, "a") for salt in "xy"]
     for chain in chains:
-        owner = None if filed_under is None else Owner(tenant_key(filed_under), bytes(chain.root))
-        lease = first.cache.acquire(first.cache.match(chain), tenant="a", owner=owner)
+        filed = chain if filed_under is None else Chain(bytes(chain.root), chain.tokens_per_block, P)
+        lease = first.cache.acquire(first.cache.match(filed), tenant=filed_under or "")
         first.compute(first.ready(lease), len(P)).release()
     first.close()
     second = RealCache(tmp_path)

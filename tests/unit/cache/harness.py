@@ -12,7 +12,6 @@ from kvcache import (
     TokenRangeRetentionConfig,
     namespace_key,
 )
-from kvcache.keys import Owner
 from kvcache.quota import MemoryPlan, PoolPlan
 from tests.sim.storage import FakeStorage
 
@@ -69,9 +68,7 @@ class Harness:
     def open(self, tokens, retention=None, salt=None, tenant="", **options):
         """Acquire, and compute nothing."""
         chain = tokens if isinstance(tokens, Chain) else self.chain(tokens, salt, tenant)
-        lease = self.cache.acquire(
-            self.cache.match(chain), retention=retention, owner=Owner.of(tenant, salt), **options
-        )
+        lease = self.cache.acquire(self.cache.match(chain), retention=retention, tenant=tenant, **options)
         return self.ready(lease)
 
     def compute(self, lease, tokens):

@@ -47,10 +47,10 @@ def test_under_an_embargo_nothing_is_served_from_disk():
     cache, prompt = Harness(device=3, disk=3), run_of(3)
     cache.store(prompt)
     cache.press(2)
-    cache.cache.embargo = True
+    cache.cache.embargo(True)
     assert (cache.matched(prompt), cache.tiers(prompt)) == (4, ["device"])
     assert len(cache.cache.export_pages(cache.chain(prompt).keys).result) == 0
-    cache.cache.embargo = False
+    cache.cache.embargo(False)
     assert cache.matched(prompt) == 12
 
 

@@ -25,7 +25,7 @@ from kvcache import (
     plan_memory,
 )
 from kvcache.keys import Scope
-from kvcache.purges import Purge
+from kvcache.purges import Purge, PurgeLog
 from tests.sim.connector import FakeConnector
 from tests.sim.model import PagedModel
 from tests.sim.storage import FakeStorage
@@ -44,7 +44,8 @@ class Rig:
             self.connector.per_group_priorities, self.connector.capacity_only = False, flat == "capacity"
         self.cache = KvCacheManager(plan, config, storage, connector=self.connector)
         self.intake = Intake(self.cache, "model", 10**6, budget)
-        self.scheduler = Scheduler(self.cache, Limits(budget, queue), "rig")
+        self.purges = PurgeLog()
+        self.scheduler = Scheduler(self.cache, Limits(budget, queue), "rig", self.purges)
         self.model = PagedModel(plan, storage)
         self.tokens = defaultdict(list)
 
@@ -171,7 +172,7 @@ def test_a_flood_from_one_tenant_does_not_starve_anothers_request():
 
 def test_a_request_from_before_a_purge_stores_nothing_however_late_it_arrives():
     rig = Rig()
-    rig.scheduler.purges.merge([Purge(Scope(CachePolicy().owner.tenant), 100.0)])
+    rig.purges.merge([Purge(Scope(CachePolicy().owner.tenant), 100.0)])
     jobs = [rig.finish(rig.submit(words(9), cache=CachePolicy(began_at=when)))[0] for when in (99, 101, 102)]
     assert [job.report.cached_tokens for job in jobs] == [0, 0, 8]
 
