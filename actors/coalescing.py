@@ -16,10 +16,10 @@ async def coalesced(
     held: Update | None = None
     sent_at = -math.inf
     async for update in updates:
-        if held is not None:  # It is never the first, so it has only these.
-            update.tokens[:0] = held.tokens
-            update.logprobs[:0] = held.logprobs
-        held = update
+        if held is None:
+            held = update
+        else:
+            held.extend(update)
         if held.finish or clock() - sent_at >= gap_s():
             if held.tokens:
                 sent_at = clock()

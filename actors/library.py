@@ -107,7 +107,8 @@ class Engine:
 
     def lookup(self, prompt: Text | Messages, **options: Any) -> list[CachedBlock]:
         """The leading blocks of a prompt that are cached under `cache_salt`. Changes nothing."""
-        return list(map(CachedBlock.of, blocking.wait(self._core.lookup(self._keys(prompt, options)))))
+        keys = self._keys(prompt, options)
+        return list(map(CachedBlock.of, blocking.wait(self._core.ask(lambda cache: cache.lookup(keys)))))
 
     def prefetch(
         self, prompt: Text | Messages, *, tier: Literal["device", "host"] = "device", **options: Any
@@ -115,7 +116,8 @@ class Engine:
         """Start raising those blocks to `tier`, without claiming them. Returns how many there are."""
         if tier not in ("device", "host"):
             raise InvalidRequestError("tier", "must be 'device' or 'host'")
-        return blocking.wait(self._core.prefetch(self._keys(prompt, options), Tier[tier.upper()]))
+        keys = self._keys(prompt, options)
+        return blocking.wait(self._core.ask(lambda cache: cache.prefetch(keys, Tier[tier.upper()])))
 
     def _completion(self, prompt: object, options: dict[str, Any]) -> Conversation:
         asked = _Completion.parse(options | {"prompt": prompt})

@@ -6,10 +6,10 @@ same totals, and none are lost with it.
 
 from bisect import bisect_left
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, get_args
 
-from actors.requests import CacheReport, MissReason, Request, ScoreRequest, Update
+from actors.requests import CacheReport, MissReason, Request, Update, prompt_tokens
 from kvcache.manager import Census
 from router.status import ReplicaStatus
 
@@ -30,6 +30,12 @@ class Ticket(NamedTuple):
     routed_away: bool = False
     failover: bool = False  # The attempt before this one lost its replica.
     resumed: bool = False  # Another replica has already counted the prompt and the first token.
+
+    def explain(self, update: Update) -> Update:
+        """With the reason for a miss that only the router knows."""
+        if self.routed_away and update.report and update.report.miss_reason:
+            update.report = replace(update.report, miss_reason="routed_away")
+        return update
 
 
 @dataclass(slots=True)
@@ -111,18 +117,11 @@ class Meter:
 
     def _record_prompt(self, report: CacheReport) -> None:
         totals, ticket, tenant = self._totals, self._ticket, self._request.cache.tenant
-        totals.prompt_tokens[tenant] += _prompt_tokens(self._request)
+        totals.prompt_tokens[tenant] += prompt_tokens(self._request)
         for tier, tokens in report.hit_tokens.items():
             totals.hit_tokens[tenant, tier] += tokens
         if report.miss_reason:
-            totals.misses["routed_away" if ticket.routed_away else report.miss_reason] += 1
+            totals.misses[report.miss_reason] += 1
         totals.predicted_tokens += ticket.predicted_tokens
         excess = ticket.predicted_tokens - report.cached_tokens
         totals.mispredicted_tokens["over" if excess > 0 else "under"] += abs(excess)
-
-
-def _prompt_tokens(request: Request) -> int:
-    if isinstance(request, ScoreRequest):
-        queries = len(request.items) if request.item_first else 1
-        return queries * len(request.query) + sum(map(len, request.items))
-    return len(request.prompt)

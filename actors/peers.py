@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from itertools import cycle
 from typing import TYPE_CHECKING
 
+from kvcache.errands import PageBundle
 from kvcache.keys import Key
 from kvcache.retention import DEFAULT_PRIORITY
 from router.cost import typical_costs
@@ -48,7 +49,7 @@ class Peers:
     async def fetch(self, wanted: PeerFetch) -> range:
         """The blocks that arrived. Whatever goes wrong, the request computes the rest."""
         tokens = len(wanted.keys) * self._engine.info.tokens_per_block
-        compute_s = tokens * typical_costs([self._engine.status().speeds]).compute_s
+        compute_s = tokens * typical_costs([self._engine.status.speeds]).compute_s
         first = end = 0
         try:
             async with asyncio.timeout(_PATIENCE_S + compute_s):
@@ -56,7 +57,7 @@ class Peers:
                     await turn.wait()
                 turn = self._moving[wanted.keys[0]] = asyncio.Event()
                 try:
-                    first = end = len(await self._engine.lookup(wanted.keys))
+                    first = end = len(await self._engine.ask(lambda cache: cache.lookup(wanted.keys)))
                     while end < len(wanted.keys) and (moved := await self._pull(wanted, end)):
                         end += moved
                 finally:
@@ -73,10 +74,13 @@ class Peers:
         bundle = await self._replicas.call(wanted.peer, "export_pages", wanted.keys[first:], bulk=True)
         if not len(bundle):
             return 0
-        blocks = await self._engine.import_pages(bundle, urgent=True)
+        blocks = await self._engine.ask(lambda cache: cache.import_pages(bundle, urgent=True)) or 0
         self._moved_tokens = _MEMORY * self._moved_tokens + blocks * self._engine.info.tokens_per_block
         self._moving_s = _MEMORY * self._moving_s + time.monotonic() - start
         return blocks
+
+    async def export(self, keys: list[Key]) -> PageBundle:
+        return await self._engine.ask(lambda cache: cache.export_pages(keys)) or PageBundle()
 
     async def hand_over(self) -> None:
         """Give the pages above the default priority to the replicas that stay, within a deadline."""
@@ -99,7 +103,7 @@ class Peers:
                 break
         turns = cycle(peers)
         heirs: dict[Key, str] = {}  # A branch is useful only beside its parent.
-        for parent, keys in await self._engine.chains_above(DEFAULT_PRIORITY):
+        for parent, keys in await self._engine.ask(lambda cache: cache.chains_above(DEFAULT_PRIORITY)):
             candidates = [heirs[parent]] if parent in heirs else [next(turns), *peers]
             for heir in dict.fromkeys(candidates):
                 if await self._push(heir, keys):
@@ -109,7 +113,7 @@ class Peers:
     async def _push(self, heir: str, keys: list[Key]) -> bool:
         """False if the heir has gone as well, or has no room for any of them."""
         sent = 0
-        while sent < len(keys) and len(bundle := await self._engine.export_pages(keys[sent:])):
+        while sent < len(keys) and len(bundle := await self.export(keys[sent:])):
             try:
                 taken = await self._replicas.call(heir, "inherit_pages", bundle, bulk=True)
             except ConnectionError:

@@ -72,6 +72,7 @@ class Replica:
     ) -> None:
         with long_lived():
             from actors.engine.core import EngineCore
+            from actors.engine.startup import Placement
 
         log_request_ids()
         self._config = config
@@ -80,13 +81,9 @@ class Replica:
         self._id: str = context.replica_id.unique_id
         neighbours = _replicas_on_host(context.world_size, config.ranks)
         self._engine = EngineCore(
-            config,
-            replica_id=self._id,
-            replicas_on_host=neighbours,
-            clustered=True,
-            shares=shares,
-            launcher=ActorRank,
+            config, Placement(self._id, neighbours, clustered=True, shares=shares, launcher=ActorRank)
         )
+        self._tenants = list(shares or [""])
         gc.freeze()  # Loading the model has imported more.
         siblings = PinnedHandle(serve.get_deployment_handle(context.deployment, context.app_name))
         self._peers = Peers(self._engine, siblings, self._id)
@@ -152,7 +149,7 @@ class Replica:
             fetched = await self._peers.fetch(fetch) if fetch else range(0)
             async with aclosing(self._engine.stream(request, fetched=fetched)) as updates:
                 async for update in coalesced(updates, self._gap_s):
-                    meter.record(update, time.monotonic())
+                    meter.record(ticket.explain(update), time.monotonic())
                     yield update
         except (InvalidRequestError, QueueFullError) as error:
             meter.end("refused", time.monotonic())
@@ -182,13 +179,13 @@ class Replica:
 
     async def _take_census(self) -> None:
         with suppress(UnavailableError):
-            self._census = await self._engine.census()
+            self._census = await self._engine.ask(lambda cache: cache.census(self._tenants))
 
     async def lookup(self, keys: list[Key]) -> list[PageRecord]:
-        return await self._engine.lookup(keys)
+        return await self._engine.ask(lambda cache: cache.lookup(keys))
 
     async def prefetch(self, keys: list[Key], tier: Tier) -> int:
-        return await self._engine.prefetch(keys, tier)
+        return await self._engine.ask(lambda cache: cache.prefetch(keys, tier))
 
     async def purge(self, purge: Purge) -> int:
         return await self._engine.purger.purge(purge)
@@ -196,9 +193,9 @@ class Replica:
     async def events(self, after_seq: int | None) -> EventPage:
         """With None, only where the log stands now."""
         engine = self._engine
-        if after_seq is None:
+        if after_seq is None or after_seq == engine.event_seq:
             return EventPage(engine.epoch, engine.event_seq, [])
-        events = await engine.events(after_seq)
+        events = await engine.ask(lambda cache: cache.events(after_seq))
         if events is None:
             return EventPage(engine.epoch, engine.event_seq, None)
         return EventPage(engine.epoch, after_seq + len(events), events)
@@ -206,31 +203,31 @@ class Replica:
     # For peers.
 
     async def export_pages(self, keys: list[Key]) -> PageBundle:
-        return await self._engine.export_pages(keys)
+        return await self._peers.export(keys)
 
     async def known_purges(self) -> list[Purge]:
         return list(self._engine.purger.known())
 
     async def inherit_pages(self, bundle: PageBundle) -> int:
-        return await self._engine.import_pages(bundle, urgent=False)
+        return await self._engine.ask(lambda cache: cache.import_pages(bundle, urgent=False)) or 0
 
     # For the publisher.
 
     def status(self) -> ReplicaStatus:
-        status = self._engine.status()
+        status = self._engine.status
         speeds = status.speeds
         if peer_speed := self._peers.tokens_per_s:
             speeds = replace(speeds, load_tokens_per_s=speeds.load_tokens_per_s | {"peer": peer_speed})
         return replace(status, speeds=speeds, counters=status.counters | dict(self._peers.counters))
 
     async def changes(self, after_seq: int) -> Changes | None:
-        return await self._engine.changes(after_seq)
+        return await self._engine.ask(lambda cache: cache.changes(after_seq))
 
     async def snapshot(self) -> Snapshot:
-        return await self._engine.snapshot()
+        return await self._engine.ask(lambda cache: cache.snapshot())
 
     async def share_retention(self, verdicts: list[SharedRetention]) -> None:
-        await self._engine.share_retention(verdicts)
+        await self._engine.ask(lambda cache: cache.share_retention(verdicts))
 
 
 def _replicas_on_host(replicas: int, ranks: int) -> int:

@@ -146,6 +146,14 @@ class BeamRequest:
 Request = GenerateRequest | ScoreRequest | BeamRequest
 
 
+def prompt_tokens(request: Request) -> int:
+    """What a request has the model read, for usage, metrics and routing alike."""
+    if isinstance(request, ScoreRequest):
+        queries = len(request.items) if request.item_first else 1
+        return queries * len(request.query) + sum(map(len, request.items))
+    return len(request.prompt)
+
+
 class TokenLogprob(NamedTuple):
     """From the model's own distribution, before penalties, bias and temperature."""
 
@@ -185,6 +193,12 @@ class Update:
     beams: list[Beam] = field(default_factory=list)  # On a beam search's only update, best first.
     report: CacheReport | None = None  # On the first update.
     finish: FinishReason | None = None  # On the last.
+
+    def extend(self, later: "Update") -> None:
+        """Take in the next update of the same request, which has only these."""
+        self.tokens += later.tokens
+        self.logprobs += later.logprobs
+        self.finish = later.finish
 
 
 class TokenService(Protocol):

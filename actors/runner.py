@@ -22,7 +22,7 @@ from actors.ranks.crew import Crew
 from actors.ranks.launching import ChildRank, Launcher
 from actors.ranks.memory import SpreadMemory
 from actors.ranks.mesh import Mesh
-from actors.requests import UnavailableError
+from actors.requests import ModelInfo, UnavailableError
 from actors.resources import usable_cpus
 from actors.step import Span, SpanResult, Step
 from kvcache import MemoryPlan
@@ -83,6 +83,13 @@ class ModelRunner:
             if self.layout.on_gpu:
                 self._shard.ops.attach(())  # Frees the graphs, which NCCL's groups would wait for.
             self.crew.close()
+
+    def info(self, plan: MemoryPlan) -> ModelInfo:
+        pages = self.fingerprint, plan.tokens_per_block, plan.groups
+        vocab_size = self.layout.vocab_size
+        return ModelInfo(
+            *pages, vocab_size, plan.max_seq_len, self.end_tokens, self.defaults, self.weights_id
+        )
 
     def allocate(self, plan: MemoryPlan) -> PageMemory:
         """The device and host tiers of all ranks."""

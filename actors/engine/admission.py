@@ -159,7 +159,7 @@ class Admission:
                     now.losers.add(tenants.of(victim))
                     self._reserver.take_seats(victim)
         if not tenant.preempted:
-            self._waiting.remove(job, served=True)
+            self._waiting.remove(tenant.name, job, served=True)
             self._share_report(job)
         tenants.start(job)
         job.no_room_at = None

@@ -6,7 +6,7 @@ import re
 import subprocess
 import sys
 import time
-from collections import OrderedDict, deque
+from collections import OrderedDict
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -26,6 +26,7 @@ from actors.requests import (
     RequestFailedError,
 )
 from actors.threads import FairThreads
+from actors.turns import TenantQueue
 
 logger = logging.getLogger(__name__)
 
@@ -81,7 +82,7 @@ class Grammars:
         self._thread = ThreadPoolExecutor(1, "saltern-grammar")
         self._matching = FairThreads(_MATCHING_THREADS)
         self._lock = Lock()
-        self._lines: dict[str, deque[_Compilation]] = {}  # By tenant.
+        self._waiting: TenantQueue[_Compilation] = TenantQueue()
         self._kept: OrderedDict[_Key, _Compilation] = OrderedDict()  # The last used is last.
         self._working = False
 
@@ -117,14 +118,13 @@ class Grammars:
             return compilation
 
     def _enqueue(self, key: _Key) -> _Compilation:
-        line = self._lines.setdefault(key.tenant, deque())
-        if len(line) >= _WAITING_GRAMMARS:
+        if len(self._waiting.line(key.tenant)) >= _WAITING_GRAMMARS:
             raise QueueFullError("too many grammars are waiting to be compiled")
-        line.append(_Compilation(key))
+        self._waiting.append(key.tenant, compilation := _Compilation(key))
         if not self._working:
             self._working = True
             self._thread.submit(self._compile_all)
-        return line[-1]
+        return compilation
 
     def _leave(self, compilation: _Compilation) -> None:
         """One that has not begun is dropped when nobody waits for it any more."""
@@ -132,10 +132,7 @@ class Grammars:
             compilation.waiters -= 1
             if not compilation.waiters and compilation.result.cancel():
                 self._forget(compilation)
-                line = self._lines[compilation.key.tenant]
-                line.remove(compilation)
-                if not line:
-                    del self._lines[compilation.key.tenant]
+                self._waiting.remove(compilation.key.tenant, compilation)
 
     def _forget(self, compilation: _Compilation) -> None:
         if self._kept.get(compilation.key) is compilation:
@@ -149,16 +146,11 @@ class Grammars:
                 compilation.result.set_exception(error)
 
     def _next(self) -> _Compilation | None:
-        """Tenants take turns."""
         with self._lock:
-            self._working = bool(self._lines)
-            if not self._lines:
-                return None
-            line = self._lines.pop(tenant := next(iter(self._lines)))
-            compilation = line.popleft()
-            if line:
-                self._lines[tenant] = line
-            compilation.result.set_running_or_notify_cancel()
+            self._working = bool(self._waiting)
+            if compilation := next(iter(self._waiting), None):
+                self._waiting.remove(compilation.key.tenant, compilation, served=True)
+                compilation.result.set_running_or_notify_cancel()
             return compilation
 
     def _compile(self, lark: str) -> LLMatcher | None:

@@ -25,9 +25,7 @@ class Mailbox:
             self._error = self._error or error
             held = self._update
             if held is not None and update is not None:
-                held.tokens += update.tokens
-                held.logprobs += update.logprobs
-                held.finish = update.finish
+                held.extend(update)
             self._update = held or update
         return held is None
 

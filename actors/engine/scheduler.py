@@ -266,5 +266,5 @@ class Scheduler:
         job.release()
         self.changed[job] = None
         self._tenants.leave(job)
-        if job in self.waiting:
-            self.waiting.remove(job)
+        if job in self.waiting.line(job.policy.tenant):
+            self.waiting.remove(job.policy.tenant, job)

@@ -3,7 +3,7 @@
 from contextlib import aclosing
 
 from actors.options import ScoreOptions, check_tokens
-from actors.requests import InvalidRequestError, ScoreRequest, TokenService
+from actors.requests import InvalidRequestError, ScoreRequest, TokenService, prompt_tokens
 from actors.text.caching import PolicyMaker, cache_policy, written_tokens
 from actors.text.prompts import Encoder, ManyTexts, OneText, Prompt
 from actors.text.replies import Scores, Usage, total_report
@@ -41,10 +41,11 @@ async def score(service: TokenService, request: ScoreRequest) -> Scores:
         return Scores([], Usage(0, 0, total_report([])))
     async with aclosing(service.stream(request)) as stream:
         updates = [update async for update in stream]
-    queries = len(request.items) if request.item_first else 1
-    tokens = queries * len(request.query) + sum(map(len, request.items))
     report = total_report([update.report for update in updates if update.report])
     written = written_tokens(
         request.cache, 0 if request.item_first else len(request.query), report.cached_tokens
     )
-    return Scores([row for update in updates for row in update.scores], Usage(tokens, 0, report, written))
+    return Scores(
+        [row for update in updates for row in update.scores],
+        Usage(prompt_tokens(request), 0, report, written),
+    )

@@ -28,6 +28,7 @@ from actors.requests import (
     ScoreRequest,
     UnavailableError,
     Update,
+    prompt_tokens,
 )
 from actors.tracing import REQUEST_ID
 from cluster.config import ClusterConfig
@@ -181,10 +182,6 @@ class Dispatcher:
         raise UnavailableError("no running replica has the limits that this request needs; try again shortly")
 
     def _route(self, request: Request, prompt: RoutedPrompt, replicas: dict[str, Greeting]) -> Route:
-        if isinstance(request, ScoreRequest):
-            tokens, max_tokens = len(request.query) + sum(map(len, request.items)), 1
-        else:
-            tokens, max_tokens = len(request.prompt), request.max_tokens
         punctual = {name: each for name, each in replicas.items() if not self._roster.members[name].late}
         among = []
         for info, names in _by_fingerprint(punctual or replicas):
@@ -194,9 +191,9 @@ class Dispatcher:
         policy, hint = request.cache, request.cache.routing_hint
         return self._router.route(
             among,
-            tokens,
+            prompt_tokens(request),
             time.monotonic(),
-            max_tokens=max_tokens,
+            max_tokens=1 if isinstance(request, ScoreRequest) else request.max_tokens,
             store=policy.store,
             hint=policy.owner.namespace + hint.encode("utf-8", "surrogatepass") if hint else None,
         )
@@ -218,8 +215,6 @@ class Dispatcher:
             async with aclosing(updates):
                 async for update in updates:
                     self._router.first_token(route, time.monotonic())
-                    if route.routed_away and update.report and update.report.miss_reason:
-                        update.report = replace(update.report, miss_reason="routed_away")
                     finished = progress.record(update, replica).finish is not None
                     if progress.outgrew(update) and any(
                         map(progress.suits, self._roster.reachable().values())

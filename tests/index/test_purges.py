@@ -4,6 +4,7 @@ import pytest
 
 from actors.config import EngineConfig
 from actors.engine.core import EngineCore
+from actors.engine.startup import Placement
 from actors.requests import CachePolicy, GenerateRequest
 from cluster.local.processes import RedisProcess
 from kvcache.keys import Scope, tenant_key
@@ -37,7 +38,7 @@ def start(model, tmp_path):
 
     def start(node):
         kv_cache = {"max_tokens": 256, "disk_cache_path": tmp_path / node, "disk_cache_size": "16MiB"}
-        engines.append(EngineCore(EngineConfig(model=model, kv_cache=kv_cache), clustered=True))
+        engines.append(EngineCore(EngineConfig(model=model, kv_cache=kv_cache), Placement(clustered=True)))
         return engines[-1]
 
     yield start

@@ -8,6 +8,9 @@ from pathlib import Path
 import pytest
 import redis
 
+from actors.config import EngineConfig
+from actors.engine.core import EngineCore
+from actors.engine.startup import Placement
 from actors.requests import CachePolicy
 from cluster.local.processes import RedisProcess
 from kvcache import Tier
@@ -16,15 +19,14 @@ from router.index import RedisStore
 from router.mirror import Mirror
 from router.purges import PurgeSync
 from router.records import page_id
-from tests.index.stored import make
-from tests.index.stored.make import PROMPT, PURGE, REPLICA, ask
+from tests.index.stored.scenario import KV_CACHE, PROMPT, PURGE, REPLICA, SCOPE, ask, fixed_model
 
-STORED = Path(make.__file__).parent / "a3444b0"
+STORED = Path(__file__).parent / "stored" / "a3444b0"
 
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return make.fixed_model(tmp_path_factory.mktemp("model"))
+    return fixed_model(tmp_path_factory.mktemp("model"))
 
 
 @pytest.fixture
@@ -35,7 +37,8 @@ def start(model, tmp_path):
         """On the first of these stored folders, with the others beside it."""
         for number, disk in enumerate(disks):
             shutil.copytree(STORED / disk / "0", tmp_path / str(number))
-        engines.append(make.start(model, tmp_path, clustered))
+        config = EngineConfig(model=model, kv_cache=KV_CACHE | {"disk_cache_path": tmp_path})
+        engines.append(EngineCore(config, Placement(clustered=clustered)))
         return engines[-1]
 
     yield start
@@ -52,7 +55,7 @@ async def store():
             if command == "ZADD":  # The replica's lease, which would have run out.
                 arguments[0] = time.time() + 600
             client.execute_command(command, key, *arguments)
-    yield (opened := RedisStore(server.url, make.SCOPE))
+    yield (opened := RedisStore(server.url, SCOPE))
     await opened.close()
     server.stop()
 
@@ -67,12 +70,12 @@ async def hits(engine):
 
 async def test_its_pages_hit_with_their_priority_and_its_purge_is_not_applied_again(start):
     engine = start("present")
-    records = await engine.lookup(keys_of(engine, "kept"))
+    records = await engine.ask(lambda cache: cache.lookup(keys_of(engine, "kept")))
     assert [(record.tier, record.retention.priority) for record in records] == [(Tier.DISK, 80)] * 2
     cached, cold = await ask(engine, "never seen")
     assert cached == 0 and len(set(cold)) > 1
     assert [await ask(engine, salt) for salt in ("kept", "purged")] == [(32, cold)] * 2
-    assert (list(engine.purger.known()), engine.status().counters["disk_errors"]) == ([PURGE], 0)
+    assert (list(engine.purger.known()), engine.status.counters["disk_errors"]) == ([PURGE], 0)
 
 
 @pytest.mark.parametrize(("disks", "expected"), [(["absent"], [32, 32]), (["absent", "present"], [32, 0])])

@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 
 from actors.config import EngineConfig
 from actors.engine.core import EngineCore
+from actors.engine.startup import Placement
 from actors.requests import BeamRequest, CachePolicy, GenerateRequest, Sampling, ScoreRequest
 from cluster.cli import app
 from kvcache.groups import WindowGroup
@@ -39,7 +40,7 @@ def start(model, max_batch_size=4, ranks=(1, 1), **cache):
     limits = {"max_seq_len": 256, "max_num_tokens": 29, "max_batch_size": max_batch_size}
     limits["tensor_parallel_size"], limits["context_parallel_size"] = ranks
     config = EngineConfig(model=str(model), backend="cpu", kv_cache=cache, **limits)
-    return closing(EngineCore(config, launcher=ThreadRank))
+    return closing(EngineCore(config, Placement(launcher=ThreadRank)))
 
 
 async def updates(engine, request):
@@ -170,13 +171,13 @@ async def test_real_weights_with_beams_cold_and_warm(name):
 async def test_eight_windows_of_tokens_hold_only_the_floor_of_slots(name, tmp_path, monkeypatch):
     model, held = tiny_architecture(name, tmp_path), []
     with start(model) as engine:
-        window_pool, run = engine._cache._ledger.device[-1][0], engine._runner.launch
+        window_pool, run = engine._parts.cache._ledger.device[-1][0], engine._parts.runner.launch
 
         def counting(step):
             held.extend(window_pool.in_use for span in step.spans if span.start >= 3 * WINDOW_TOKENS)
             return run(step)
 
-        monkeypatch.setattr(engine._runner, "launch", counting)
+        monkeypatch.setattr(engine._parts.runner, "launch", counting)
         await generate(engine, model, random_tokens(3 * WINDOW_TOKENS), 5 * WINDOW_TOKENS)
     assert len(held) == 5 * WINDOW_TOKENS - 1
     assert max(held) == (WINDOW_TOKENS + BLOCK_TOKENS - 2) // BLOCK_TOKENS + 1

@@ -80,7 +80,7 @@ def test_preempted_sequences_give_the_same_tokens(tiny, host_cache_size):
     cache = {"max_tokens": 16 * 16, "host_cache_size": host_cache_size}
     with Engine(tiny, max_seq_len=96, max_batch_size=6, kv_cache=cache) as small:
         reply = small.generate(prompts, max_tokens=70, **GREEDY)
-        assert small._core.status().counters["preemptions"] > 0
+        assert small._core.status.counters["preemptions"] > 0
     assert_greedy(tiny, prompts, reply, 70)
 
 

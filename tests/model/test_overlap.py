@@ -27,13 +27,13 @@ def start(model, backend, monkeypatch, cache=(), **settings):
     cache = {"tokens_per_block": 8, "max_tokens": 1024, "host_cache_size": 0} | dict(cache)
     settings |= {"max_seq_len": 128, "max_num_tokens": 29, "max_batch_size": 4, "kv_cache": cache}
     engine = EngineCore(EngineConfig(model=str(model), backend=backend, **settings))
-    ahead, launch = [], engine._runner.launch
+    ahead, launch = [], engine._parts.runner.launch
 
     def counting(step):
         ahead.append(sum(span.token_from is not None for span in step.spans))
         return launch(step)
 
-    monkeypatch.setattr(engine._runner, "launch", counting)
+    monkeypatch.setattr(engine._parts.runner, "launch", counting)
     return engine, ahead
 
 
@@ -84,7 +84,7 @@ async def test_a_gpu_runs_ahead_by_default_and_matches_transformers(model, monke
 
 async def test_a_stop_a_cancellation_and_a_failure_give_their_slots_back(model, monkeypatch):
     engine, ahead = start(model, "cpu", monkeypatch, overlap_steps=True)
-    prompt, launch = random_tokens(10), engine._runner.launch
+    prompt, launch = random_tokens(10), engine._parts.runner.launch
 
     def failing(step):
         if step.spans[0].start == 15:
@@ -97,13 +97,13 @@ async def test_a_stop_a_cancellation_and_a_failure_give_their_slots_back(model, 
         stopped = await answer(engine, GenerateRequest(prompt, 20, GREEDY, stop_tokens=frozenset(tokens[:1])))
         assert stopped["tokens"] == tokens[:1]
         with monkeypatch.context() as patch, pytest.raises(RequestFailedError):
-            patch.setattr(engine._runner, "launch", failing)
+            patch.setattr(engine._parts.runner, "launch", failing)
             await answer(engine, GenerateRequest(prompt, 20, GREEDY))
-        assert engine.status().counters["wasted_tokens"] == 1
+        assert engine.status.counters["wasted_tokens"] == 1
         async with aclosing(engine.stream(GenerateRequest(prompt, 100, GREEDY))) as updates:
             await anext(updates)
         assert (await answer(engine, GenerateRequest(prompt, 20, GREEDY)))["tokens"] == tokens
-        usage = engine.status().tiers["device"]
+        usage = engine.status.tiers["device"]
         assert usage.free + usage.evictable == usage.total
 
 
@@ -119,15 +119,15 @@ async def test_pages_move_through_every_tier_beside_steps_under_way(model, monke
     dtype = "float16" if backend == "cuda" else "auto"
     engine, ahead = start(model, backend, monkeypatch, cache, overlap_steps=True, dtype=dtype)
     if backend == "cuda":  # A tiny model's step would be over before a copy could get in its way.
-        launch = engine._runner.launch
+        launch = engine._parts.runner.launch
         monkeypatch.setattr(
-            engine._runner, "launch", lambda step: torch.cuda._sleep(5_000_000) or launch(step)
+            engine._parts.runner, "launch", lambda step: torch.cuda._sleep(5_000_000) or launch(step)
         )
     prompts = [random_tokens(48, seed) for seed in range(12)]
     with closing(engine):
         for turn in range(2):
             await check_against_transformers(engine, model, backend, [p + [turn] * 3 for p in prompts], 10)
             prompts.reverse()
-        counters = engine.status().counters
+        counters = engine.status.counters
     assert any(ahead) and counters["offloads"] and counters["loads"] and not counters["disk_errors"]
     assert any(tmp_path.rglob("*.page"))

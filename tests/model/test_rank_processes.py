@@ -15,6 +15,7 @@ import torch
 from actors import Engine
 from actors.config import EngineConfig
 from actors.engine.core import EngineCore
+from actors.engine.startup import Placement
 from actors.ranks.memory import SpreadMemory
 from actors.requests import CachePolicy, GenerateRequest, UnavailableError
 from cluster.local.processes import is_alive
@@ -108,24 +109,24 @@ def test_a_follower_that_never_ends_loading_fails_the_start(model, monkeypatch, 
     monkeypatch.setattr("actors.ranks.crew._START_S", 1)
     config = EngineConfig(model=str(model), backend="cpu", tensor_parallel_size=2, step_timeout_s=2)
     with pytest.raises(UnavailableError, match="the ranks have not answered for 2 s"):
-        EngineCore(config, launcher=ThreadRank)
+        EngineCore(config, Placement(launcher=ThreadRank))
 
 
 async def test_a_copy_that_one_rank_never_does_is_not_done_and_fails_the_replica(model, monkeypatch, stuck):
     config = EngineConfig(model=str(model), backend="cpu", tensor_parallel_size=2, step_timeout_s=2)
     prompt, copy = random_tokens(40), PageMemory.copy
-    with closing(EngineCore(config, launcher=ThreadRank)) as engine:
+    with closing(EngineCore(config, Placement(launcher=ThreadRank))) as engine:
         async for _ in engine.stream(GenerateRequest(prompt, 1)):
             pass
         keys = CachePolicy().chain(engine.info.fingerprint, 16, prompt).keys
-        assert len(await engine.export_pages(keys)) == 2
+        assert len(await engine.ask(lambda cache: cache.export_pages(keys))) == 2
 
         def on_the_leader_alone(memory, *arguments):
             return (copy if isinstance(memory, SpreadMemory) else stuck)(memory, *arguments)
 
         monkeypatch.setattr(PageMemory, "copy", on_the_leader_alone)
         with pytest.raises(UnavailableError, match="the ranks have not answered for 2 s"):
-            await engine.export_pages(keys)
+            await engine.ask(lambda cache: cache.export_pages(keys))
 
 
 @pytest.mark.parametrize("failing", ["Hand.__init__", "PageMemory"])
@@ -136,4 +137,4 @@ def test_a_follower_that_cannot_start_says_why(model, monkeypatch, failing):
     monkeypatch.setattr(f"actors.ranks.hand.{failing}", refuse)
     config = EngineConfig(model=str(model), backend="cpu", context_parallel_size=2)
     with pytest.raises(UnavailableError, match=r"rank 1 has failed \(MemoryError: there is no room\)"):
-        EngineCore(config, launcher=ThreadRank)
+        EngineCore(config, Placement(launcher=ThreadRank))

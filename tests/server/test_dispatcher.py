@@ -8,6 +8,7 @@ from dataclasses import replace
 import pytest
 
 from actors.engine.core import EngineCore
+from actors.engine.startup import Placement
 from actors.peers import PeerFetch, Peers
 from actors.replica import Greeting
 from actors.requests import (
@@ -29,6 +30,19 @@ from router.index import EmbeddedStore
 from router.publisher import Publisher
 from tests.model.checkpoints import tiny_llama
 from tests.server.client import BLOCK, prompt
+
+
+class Remote:
+    """An engine's cache, under the names by which a replica offers it."""
+
+    def __init__(self, engine):
+        self.engine = engine
+
+    def status(self):
+        return self.engine.status
+
+    def __getattr__(self, method):
+        return lambda *args: self.engine.ask(lambda cache: getattr(cache, method)(*args))
 
 
 class Actor:
@@ -73,7 +87,7 @@ class Wire:
         self.calls.append(replica)
         if replica in self.faults:
             raise self.faults[replica] or await asyncio.Future()
-        return await getattr(engine, method)(*args)
+        return await getattr(Remote(engine), method)(*args)
 
     @property
     def model(self):
@@ -103,7 +117,7 @@ class Wire:
         request = replace(request, prompt=self.prompts[held]) if held else request
         async with aclosing(self.engines[replica].stream(request)) as updates:
             async for update in updates:
-                yield update
+                yield ticket.explain(update)
                 if replica in self.faults:
                     self.frozen.add(replica)
                     await asyncio.Future()
@@ -125,7 +139,7 @@ def engines(config, tmp_path_factory):
         "Other weights": {"model": str(tiny_llama(tmp_path_factory.mktemp("other"), seed=1))},
     }
     engines = {
-        name: EngineCore(config.engine().model_copy(update=change), replica_id=name, replicas_on_host=2)
+        name: EngineCore(config.engine().model_copy(update=change), Placement(name, replicas_on_host=2))
         for name, change in changes.items()
     }
     yield engines
@@ -259,7 +273,8 @@ async def test_a_request_goes_only_where_it_fits(config, wire):
 @asynccontextmanager
 async def publishing(wire):
     tasks = [
-        asyncio.create_task(Publisher(wire.index, name, wire.engines[name]).run()) for name in wire.running
+        asyncio.create_task(Publisher(wire.index, name, Remote(wire.engines[name])).run())
+        for name in wire.running
     ]
     try:
         yield

@@ -8,7 +8,7 @@ import pytest
 import torch
 from xxhash import xxh3_64_digest, xxh3_128_digest
 
-from kvcache.keys import Scope, digest, namespace_key, tenant_key
+from kvcache.keys import Chain, Scope, digest, namespace_key, tenant_key
 from kvcache.purges import PurgeLog
 from kvcache.storage.files import PageFiles
 from tests.model.storage.rig import FILE_BYTES, RealCache, page_files

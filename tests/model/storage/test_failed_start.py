@@ -60,11 +60,11 @@ def fail(*_, **__):
 @pytest.mark.parametrize(
     "step",
     [
-        "actors.engine.core.ModelRunner",
+        "actors.engine.startup.ModelRunner",
         "kvcache.storage.tiered.PurgeRecords",
         "actors.runner.ModelRunner.attach",
         "kvcache.storage.shared_folder.Volume",
-        "actors.engine.core.EngineCore._time_steps",
+        "actors.engine.startup._time_steps",
         "actors.engine.core.EngineLoop.start",
         "actors.library.Encoder",
     ],

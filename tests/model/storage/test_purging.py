@@ -103,7 +103,7 @@ async def test_the_answer_waits_for_no_page_file_and_a_crash_at_once_undoes_noth
 ):
     await fill(start())
     engine = start()
-    hold(engine._storage._writer)
+    hold(engine._parts.storage._writer)
     assert (await purge(engine), await hits(engine), len(files_of(tmp_path))) == (2, [0, 32], 2)
     assert not (tmp_path / "live/disk/0/purges").exists()  # That one says that the files are gone.
     restarted = start(crash())
@@ -116,7 +116,7 @@ async def test_the_answer_waits_for_no_page_file_and_a_crash_at_once_undoes_noth
 
 async def test_the_record_and_its_folder_are_synced_before_the_answer(start, hold, tmp_path, monkeypatch):
     engine, synced, fsync, folder = start(), [], os.fsync, tmp_path / "live/disk/0"
-    hold(engine._storage._writer)
+    hold(engine._parts.storage._writer)
     monkeypatch.setattr(os, "fsync", lambda file: fsync(file) or synced.append(os.fstat(file).st_ino))
     await purge(engine)
     assert synced == [path.stat().st_ino for path in (folder / "purges-accepted", folder, folder.parent)]
@@ -132,7 +132,7 @@ async def test_a_record_that_fails_is_refused_with_its_cause_and_the_same_purge_
 
     await fill(start())
     engine, same = start(), Purge(GONE, 1.0)
-    hold(engine._storage._writer)
+    hold(engine._parts.storage._writer)
     with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", read_only)
         with pytest.raises(
@@ -148,7 +148,7 @@ async def test_a_record_that_fails_is_refused_with_its_cause_and_the_same_purge_
 async def test_a_damaged_record_costs_hits_and_brings_nothing_back(start, crash, hold, tmp_path, name, left):
     await fill(start())
     engine = start()
-    hold(engine._storage._writer)
+    hold(engine._parts.storage._writer)
     await purge(engine)
     (tmp_path / crash() / "disk/0" / name).write_bytes(b"SALT")
     restarted = start("crashed")
@@ -164,7 +164,7 @@ async def test_other_models_files_and_folders_that_nobody_holds_are_covered_and_
     await fill(start(tokens_per_block=8))
     engine, live = start(), tmp_path / "live"
     assert (len(files_of(live / "disk/0")), len(files_of(live / "disk/1"))) == (2 + 4, 2)
-    engine._storage._writer.calls.put((resume := threading.Event()).wait)
+    engine._parts.storage._writer.calls.put((resume := threading.Event()).wait)
     await purge(engine)
     crashed = crash()
     resume.set()
@@ -177,7 +177,7 @@ async def test_other_models_files_and_folders_that_nobody_holds_are_covered_and_
 async def test_a_shared_folder_keeps_its_own_record_which_other_clusters_heed(start, crash, hold, tmp_path):
     await fill(start(disk=False, connector=SharedFolderConnector))
     engine, other = (start(disk=False, connector=SharedFolderConnector) for _ in range(2))
-    hold(engine._connector._writer)
+    hold(engine._parts.connector._writer)
     await purge(engine)
     crashed = crash()
     assert len(files_of(tmp_path / crashed)) == 2
@@ -192,7 +192,7 @@ async def test_a_shared_folder_keeps_its_own_record_which_other_clusters_heed(st
 
 async def test_a_connector_without_a_record_is_told_again_from_the_disk_tiers(start, crash, hold):
     engine = start(connector=Recordless)
-    hold(engine._storage._writer)
+    hold(engine._parts.storage._writer)
     await engine.purger.purge(Purge(GONE, 5.0))
     start(crash(), connector=Recordless)
     assert Recordless.told[-2:] == [{GONE: float("inf")}, {GONE: 5.0}]
@@ -227,5 +227,5 @@ async def test_a_flood_of_purges_during_one_step_costs_one_write(start, monkeypa
     answers = [engine.purger.submit(Purge(Scope(*Owner.of("", str(n))), 1.0)) for n in range(500)]
     step.set_result(None)
     await asyncio.gather(*map(asyncio.wrap_future, answers))
-    record = (engine._storage.disk.path / "purges-accepted").read_bytes()
+    record = (engine._parts.storage.disk.path / "purges-accepted").read_bytes()
     assert (written.count("purges-accepted"), len(list(PurgeLog.parse(record, ACCEPTED_HEADER)))) == (1, 500)

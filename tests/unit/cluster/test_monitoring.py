@@ -1,4 +1,5 @@
 import logging
+from dataclasses import replace
 
 import httpx
 import pytest
@@ -29,8 +30,9 @@ def samples(totals, model="model"):
 
 def test_a_request_is_timed_from_its_routing_and_counted_once():
     totals = Totals()
-    meter = Meter(totals, REQUEST, Ticket(age_s=0.5, predicted_tokens=64, routed_away=True), now=10)
-    meter.record(FIRST, now=10.25)
+    ticket = Ticket(age_s=0.5, predicted_tokens=64, routed_away=True)
+    meter = Meter(totals, REQUEST, ticket, now=10)
+    meter.record(ticket.explain(replace(FIRST)), now=10.25)
     meter.record(Update([6, 7, 8, 9], finish="stop"), now=10.75)
     meter.end("closed", now=11)
 
