@@ -7,7 +7,8 @@ import ray
 from ray.serve.handle import DeploymentHandle
 
 from kvcache.purges import Purge
-from router.index import IndexStore, RedisStore
+from router.index.contract import IndexStore
+from router.index.redis_store import RedisStore
 from router.pinning import PinnedHandle
 from router.records import Batch, Member, PageEntry, PageId, Position, Receipt
 

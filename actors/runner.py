@@ -11,7 +11,8 @@ from torch import Tensor
 from actors.backends.batch import Batch, Kind
 from actors.backends.staging import upload
 from actors.config import EngineConfig
-from actors.models.checkpoint import Checkpoint, ModelError
+from actors.models.checkpoint import Checkpoint
+from actors.models.errors import ModelError
 from actors.models.fingerprint import fingerprint, weights_id
 from actors.models.layout import ModelLayout
 from actors.models.readout import Reading, Readout

@@ -10,13 +10,14 @@ import ray
 from ray import serve
 from ray.serve import Application
 
-from actors.models.checkpoint import Checkpoint, ModelError, is_path
+from actors.models.errors import ModelError
+from actors.models.locating import is_path, open_checkpoint
 from actors.peers import HAND_OVER_S
 from actors.replica import Replica
 from cluster.config import ClusterConfig, load_config
 from cluster.ingress.deployment import Ingress
 from cluster.transport import TRANSPORT_ENVIRONMENT
-from router.index import EmbeddedStore
+from router.index.embedded import EmbeddedStore
 from router.pinning import PinningRouter
 
 __all__ = ["build"]
@@ -97,7 +98,7 @@ def _commit(config: ClusterConfig) -> str | None:
         return config.revision
     patience_s = math.inf if config.revision else _HUB_PATIENCE_S
     try:
-        return Checkpoint.open(config.model, config.revision, weights=False, patience_s=patience_s).path.name
+        return open_checkpoint(config.model, config.revision, weights=False, patience_s=patience_s).path.name
     except ModelError as error:
         if config.revision:
             raise

@@ -70,7 +70,7 @@ def serve(
     context_parallel_size: _ContextRanks = None,
 ) -> None:
     """Serve a model from a private cluster on this machine, until Ctrl-C."""
-    from actors.models.checkpoint import ModelError
+    from actors.models.errors import ModelError
     from cluster.local.launch import launch
     from cluster.local.processes import StartError
 

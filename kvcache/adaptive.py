@@ -2,13 +2,13 @@
 
 from collections import Counter, OrderedDict, deque
 from collections.abc import Sequence
-from dataclasses import dataclass
 from enum import IntEnum
 from itertools import pairwise
 from typing import NamedTuple
 
 from kvcache.hazard import Hazards
 from kvcache.keys import Key
+from kvcache.page import Cohort
 
 _USE_CLASSES = 6  # 0, 1, 2, 3 and 4, 5 to 8, and more.
 _SIZE_CLASSES = 12  # By powers of two.
@@ -26,20 +26,6 @@ class _Family(IntEnum):
     SHARED = 1  # A prefix at whose end sequences part ways.
     ARRIVED = 2  # A conversation whose earlier turns are unknown, as after a restart.
     LENT = 3  # A conversation that has moved on to a peer.
-
-
-@dataclass(slots=True, eq=False)
-class Cohort:
-    """Blocks of one kind that were released together."""
-
-    kind: int
-    released_at: float
-    uses: int  # How many sequences have used these blocks, or their conversation, before.
-    start: int  # The blocks before this one are shared.
-    end: int
-    last_key: Key | None  # Of a conversation: a sequence that has this block is its next turn.
-    waiting: int = 0  # Blocks that have neither returned nor been forgotten.
-    counted_age_s: float = 0.0  # How much of their wait is in the life table.
 
 
 class _Landmark(NamedTuple):

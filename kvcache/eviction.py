@@ -4,8 +4,7 @@ import heapq
 from collections.abc import Callable
 from math import inf
 
-from kvcache.adaptive import Cohort
-from kvcache.page import Page
+from kvcache.page import Cohort, Page
 
 _SLACK = 256
 _UNSORTED = -1  # The lane of pages that have no cohort to go by.

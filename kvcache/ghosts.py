@@ -1,7 +1,7 @@
 """The keys of recently lost pages, which tell a miss that was evicted from one that is new."""
 
-from kvcache.holdings import Holding
 from kvcache.keys import Key
+from kvcache.page import Holding
 
 
 class Ghosts:

@@ -9,7 +9,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
 
-SNAPSHOTS_PER_SEQUENCE = 2  # What a sequence typically leaves for its next turn: its prompt's end, and its own.
+SNAPSHOTS_PER_SEQUENCE = (
+    2  # What a sequence typically leaves for its next turn: its prompt's end, and its own.
+)
 
 
 def blocks_for(tokens: int, tokens_per_block: int) -> int:

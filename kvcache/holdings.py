@@ -1,38 +1,14 @@
 """The published pages by owner, so that a purge takes effect without visiting any of them."""
 
-from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
 from kvcache.keys import Key, Owner, Scope
-
-if TYPE_CHECKING:
-    from kvcache.page import Page
-
-_ByNamespace = WeakValueDictionary[Key, "Holding"]
-
-
-class Holding:
-    """What one owner has published since its last purge. It lasts while a page or a ghost refers to it."""
-
-    __slots__ = ("__weakref__", "_siblings", "pages", "purged")
-
-    def __init__(self, siblings: _ByNamespace | None = None) -> None:
-        self.pages: dict[Page, None] = {}  # Oldest first.
-        self.purged = False
-        self._siblings = siblings  # Keeps its tenant's entry alive.
-
-    def discard(self, page: "Page") -> None:
-        self.pages.pop(page, None)
-        if not self.pages:
-            self.pages.clear()  # A dict keeps its largest size otherwise, and ghosts keep the dict.
-
-
-UNPUBLISHED = Holding()
+from kvcache.page import Holding
 
 
 class Holdings:
     def __init__(self) -> None:
-        self._tenants: WeakValueDictionary[Key, _ByNamespace] = WeakValueDictionary()
+        self._tenants: WeakValueDictionary[Key, WeakValueDictionary[Key, Holding]] = WeakValueDictionary()
 
     def of(self, owner: Owner) -> Holding:
         if (namespaces := self._tenants.get(owner.tenant)) is None:

@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import count, product
 
-from kvcache.adaptive import Cohort, ReuseModel
+from kvcache.adaptive import ReuseModel
 from kvcache.events import EventLog
 from kvcache.ghosts import Ghosts
-from kvcache.holdings import UNPUBLISHED, Holdings
+from kvcache.holdings import Holdings
 from kvcache.keys import Key, Owner, Scope, digest
-from kvcache.page import NO_SLOT, Busy, Page, PageState
+from kvcache.page import NO_SLOT, UNPUBLISHED, Busy, Cohort, Page, PageState
 from kvcache.pool import Pool
 from kvcache.quota import MemoryPlan
 from kvcache.retention import Retention

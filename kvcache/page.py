@@ -1,9 +1,8 @@
 """One block's state for one layer group, and all that the cache knows of it."""
 
+from dataclasses import dataclass
 from enum import Enum
 
-from kvcache.adaptive import Cohort
-from kvcache.holdings import UNPUBLISHED
 from kvcache.keys import Key, Owner
 from kvcache.retention import DEFAULT_PRIORITY, MAX_PRIORITY, Retention
 from kvcache.tiers import Tier
@@ -29,6 +28,39 @@ class PageState(Enum):
     COPYING = "copying"  # A copy is reading it.
     MOVING = "moving"  # It is on its way to another tier, or out of the cache.
     LOST = "lost"  # Its bytes could not be read back.
+
+
+@dataclass(slots=True, eq=False)
+class Cohort:
+    """Blocks of one kind that were released together."""
+
+    kind: int
+    released_at: float
+    uses: int  # How many sequences have used these blocks, or their conversation, before.
+    start: int  # The blocks before this one are shared.
+    end: int
+    last_key: Key | None  # Of a conversation: a sequence that has this block is its next turn.
+    waiting: int = 0  # Blocks that have neither returned nor been forgotten.
+    counted_age_s: float = 0.0  # How much of their wait is in the life table.
+
+
+class Holding:
+    """What one owner has published since its last purge. It lasts while a page or a ghost refers to it."""
+
+    __slots__ = ("__weakref__", "_siblings", "pages", "purged")
+
+    def __init__(self, siblings: object = None) -> None:
+        self.pages: dict[Page, None] = {}  # Oldest first.
+        self.purged = False
+        self._siblings = siblings  # Keeps its tenant's entry alive.
+
+    def discard(self, page: "Page") -> None:
+        self.pages.pop(page, None)
+        if not self.pages:
+            self.pages.clear()  # A dict keeps its largest size otherwise, and ghosts keep the dict.
+
+
+UNPUBLISHED = Holding()
 
 
 class Page:

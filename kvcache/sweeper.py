@@ -4,9 +4,9 @@ import math
 from collections import deque
 from collections.abc import Callable
 
-from kvcache.holdings import Holding
 from kvcache.keys import Scope
 from kvcache.ledger import Ledger
+from kvcache.page import Holding
 from kvcache.tiers import Tier
 
 

@@ -10,7 +10,7 @@ from actors.backends.cpu.library import Kernels
 from actors.backends.cuda import CudaBackend
 from actors.backends.interface import Backend
 from actors.backends.reference import ReferenceBackend
-from actors.models.checkpoint import ModelError
+from actors.models.errors import ModelError
 from actors.models.layout import ModelLayout
 
 logger = logging.getLogger(__name__)

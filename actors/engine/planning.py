@@ -5,8 +5,9 @@ from dataclasses import replace
 import torch
 
 from actors.config import EngineConfig
-from actors.models.checkpoint import Checkpoint, ModelError
+from actors.models.errors import ModelError
 from actors.models.layout import ModelLayout
+from actors.models.locating import open_checkpoint
 from actors.resources import spare_memory_bytes
 from kvcache import MemoryPlan, plan_memory
 
@@ -43,7 +44,7 @@ def plan_for_layout(
 
 
 def layout_for(config: EngineConfig) -> ModelLayout:
-    return ModelLayout.of(Checkpoint.open(config.model, config.revision, weights=False), config)
+    return ModelLayout.of(open_checkpoint(config.model, config.revision, weights=False), config)
 
 
 def plan_memory_for(config: EngineConfig, layout: ModelLayout, *, replicas_on_host: int = 1) -> MemoryPlan:

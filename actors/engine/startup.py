@@ -14,8 +14,10 @@ import torch
 from actors.config import EngineConfig
 from actors.engine.planning import largest_batch, plan_for_layout, step_tokens
 from actors.engine.speed import StepClock
-from actors.models.checkpoint import Checkpoint, ModelError
+from actors.models.checkpoint import Checkpoint
+from actors.models.errors import ModelError
 from actors.models.layout import ModelLayout
+from actors.models.locating import open_checkpoint
 from actors.ranks.launching import ChildRank, Launcher
 from actors.requests import ModelInfo, Sampling
 from actors.resources import usable_cpus
@@ -61,7 +63,7 @@ def open_parts(config: EngineConfig, place: Placement, ranks: ExitStack, stores:
     connector = load_connector(config.kv_cache.connector) if config.kv_cache.connector else None
     if connector:
         stores.callback(_close_connector, connector)
-    checkpoint = Checkpoint.open(config.model, config.revision)
+    checkpoint = open_checkpoint(config.model, config.revision)
     runner = _load_model(checkpoint, config, place)
     ranks.callback(runner.close)
 

@@ -8,7 +8,8 @@ from transformers import CONFIG_MAPPING, AutoConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from actors.backends.groups import AttentionGroup, Groups, MambaGroup
-from actors.models.checkpoint import Checkpoint, ModelError
+from actors.models.checkpoint import Checkpoint
+from actors.models.errors import ModelError
 from actors.models.variations import VARIATIONS, Variation
 
 FULL, WINDOW, MAMBA = "full_attention", "sliding_attention", "linear_attention"
@@ -38,7 +39,7 @@ class Architecture:
             if describe := VARIATIONS.get(config.model_type):
                 variation = describe(config)
             else:
-                from actors.models.generic.screening import screen
+                from actors.models.screening import screen
 
                 variation = None
                 screen(config)

@@ -2,9 +2,10 @@
 
 import json
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
+
+from actors.models.errors import ModelError
 
 _DECODER_ENDINGS = ("ForCausalLM", "LMHeadModel", "Gemma3ForConditionalGeneration")
 _WEIGHTS = "model.safetensors"
@@ -19,64 +20,10 @@ _DEFAULT_NAMES = {
 }
 
 
-class ModelError(ValueError):
-    """This model cannot be served. The message is one line."""
-
-    def __init__(self, message: str) -> None:
-        super().__init__(" ".join(message.split()))
-
-
-def is_path(model: str) -> bool:
-    """Otherwise it is a name on the hub."""
-    return model.startswith(("/", ".", "~")) or Path(model).exists()
-
-
 @dataclass(frozen=True)
 class Checkpoint:
     name: str
     path: Path
-
-    @classmethod
-    def open(
-        cls, model: str, revision: str | None = None, *, weights: bool = True, patience_s: float = 0.0
-    ) -> "Checkpoint":
-        """Find a folder or a hub model. Only what is missing from the hub's local cache is downloaded.
-
-        An outage of the hub is waited out for `patience_s`.
-        """
-        folder = Path(model).expanduser()
-        if not is_path(model):
-            from actors.models import hub
-
-            checkpoint = hub.outlast_outage(partial(cls._from_hub, model, revision, weights), patience_s)
-        elif not folder.is_dir():
-            raise ModelError(f"{model} is not a folder; give a checkpoint's folder or its name on the hub")
-        elif revision:
-            raise ModelError(f"revision is for a model on the hub, and {model} is a folder")
-        else:
-            checkpoint = cls(model, folder.resolve())
-        checkpoint._check_supported()
-        if weights and (missing := checkpoint._missing_weights()):
-            raise ModelError(f"{model} has no {missing[0]}; only safetensors weights can be loaded")
-        return checkpoint
-
-    @classmethod
-    def _from_hub(cls, model: str, revision: str | None, weights: bool, retry: bool) -> "Checkpoint":
-        from actors.models import hub
-
-        folder = (
-            None if retry else hub.cached(model, revision)
-        )  # A failed try may have fetched only some files.
-        if folder is None or (weights and cls(model, folder)._missing_weights()):
-            folder = hub.download(model, revision=revision)
-        checkpoint = cls(model, folder)
-        checkpoint._check_supported()
-        if weights and (missing := checkpoint._missing_weights()):
-            from actors.models.architecture import Architecture
-
-            Architecture.of(checkpoint)  # It may refuse, before gigabytes are fetched in vain.
-            hub.download(model, missing, revision=checkpoint.path.name)
-        return checkpoint
 
     @property
     def config(self) -> dict[str, Any]:
@@ -125,10 +72,10 @@ class Checkpoint:
         added = self._json("tokenizer.json").get("added_tokens", [])
         return [entry.get("id") for entry in added if entry.get("content") == text]
 
-    def _missing_weights(self) -> list[str]:
+    def missing_weights(self) -> list[str]:
         return [file.name for file in self.weight_files if not file.is_file()]
 
-    def _check_supported(self) -> None:
+    def check_supported(self) -> None:
         config = self.config
         if not config:
             raise ModelError(f"{self.name} has no config.json, so it is not a transformers checkpoint")

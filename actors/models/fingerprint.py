@@ -34,7 +34,7 @@ def _group_facts(groups: Groups) -> dict[str, Any]:
 def _model_facts(layout: ModelLayout, weights_digest: str) -> dict[str, Any]:
     architecture = layout.architecture
     if architecture.variation is None:
-        from actors.models.generic.screening import settings
+        from actors.models.screening import settings
 
         model = settings(architecture.config)
     else:

@@ -11,7 +11,7 @@ import huggingface_hub
 from huggingface_hub import errors
 from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 
-from actors.models.checkpoint import ModelError
+from actors.models.errors import ModelError
 
 logger = logging.getLogger(__name__)
 

@@ -8,8 +8,9 @@ import torch
 from actors.backends.groups import Groups
 from actors.config import EngineConfig
 from actors.models.architecture import Architecture
-from actors.models.checkpoint import Checkpoint, ModelError
+from actors.models.checkpoint import Checkpoint
 from actors.models.decoder import matrix_elements
+from actors.models.errors import ModelError
 from actors.models.rope import check_rope
 from actors.models.weights import FLOAT_TYPES
 from actors.sharding import Sharding
@@ -99,7 +100,7 @@ def _objection(architecture: Architecture, sharding: Sharding) -> str | None:
 def _parameters(architecture: Architecture, sharding: Sharding) -> int:
     if architecture.variation is not None:
         return matrix_elements(architecture.variation, architecture.groups, sharding)
-    from actors.models.generic.screening import count_parameters
+    from actors.models.screening import count_parameters
 
     return count_parameters(architecture.config)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from actors.models.architecture import Architecture
-from actors.models.checkpoint import ModelError
+from actors.models.errors import ModelError
 
 # A cached key must not depend on how long its sequence later grows. `dynamic` changes its frequencies only
 # beyond the model's context, which is never served; `longrope` changes them beyond its original context.

@@ -12,8 +12,9 @@ from actors.backends.cuda import CudaBackend
 from actors.backends.interface import Matrix
 from actors.backends.selection import create_backend
 from actors.backends.staging import upload
-from actors.models.checkpoint import Checkpoint, ModelError
+from actors.models.checkpoint import Checkpoint
 from actors.models.decoder import Decoder
+from actors.models.errors import ModelError
 from actors.models.layers import Head, look_up
 from actors.models.layout import ModelLayout
 from actors.models.weights import Weights

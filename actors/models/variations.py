@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from actors.backends.interface import Activation
-from actors.models.checkpoint import ModelError
+from actors.models.errors import ModelError
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",

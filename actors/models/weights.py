@@ -8,7 +8,8 @@ import xxhash
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from actors.models.checkpoint import Checkpoint, ModelError
+from actors.models.checkpoint import Checkpoint
+from actors.models.errors import ModelError
 
 FLOAT_TYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 

@@ -8,8 +8,8 @@ import torch
 
 from actors.backends.staging import upload
 from actors.config import EngineConfig
-from actors.models.checkpoint import Checkpoint
 from actors.models.layout import ModelLayout
+from actors.models.locating import open_checkpoint
 from actors.models.shard import Shard
 from actors.ranks.channel import Channel
 from actors.ranks.memory import copy_for_leader
@@ -21,7 +21,7 @@ from kvcache.storage.memory import PageMemory
 
 class Hand:
     def __init__(self, config: EngineConfig, rank: int, threads: int) -> None:
-        checkpoint = Checkpoint.open(config.model)
+        checkpoint = open_checkpoint(config.model)
         layout = ModelLayout.of(checkpoint, config, rank)
         self._mesh = Mesh(layout.sharding)
         self._shard = Shard(checkpoint, layout, threads, self._mesh)

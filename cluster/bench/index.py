@@ -13,7 +13,9 @@ from redis import Redis
 from cluster.local.processes import RedisProcess
 from kvcache.keys import KEY_BYTES, Key
 from kvcache.tiers import Tier
-from router.index import EmbeddedStore, IndexStore, RedisStore
+from router.index.contract import IndexStore
+from router.index.embedded import EmbeddedStore
+from router.index.redis_store import RedisStore
 from router.layout import PageLayout
 from router.mirror import Mirror
 from router.policy import Candidates, Router

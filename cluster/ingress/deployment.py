@@ -14,7 +14,7 @@ from starlette.types import ASGIApp
 
 from actors.fetching import with_model_fetched
 from actors.index import IndexAddress
-from actors.models.checkpoint import Checkpoint
+from actors.models.locating import open_checkpoint
 from cluster.api.admin import admin_guard
 from cluster.api.app import create_app
 from cluster.config import ClusterConfig
@@ -31,7 +31,7 @@ def http_app(dispatcher: Dispatcher, config: ClusterConfig, *, loopback: bool) -
 
 
 def _routes(dispatcher: Dispatcher, config: ClusterConfig, *, loopback: bool) -> FastAPI:
-    path = Checkpoint.open(config.model, config.revision, weights=False).path
+    path = open_checkpoint(config.model, config.revision, weights=False).path
     admin_key = os.environ.get("SALTERN_ADMIN_KEY") or None
     if not (loopback or config.tenants):
         logger.warning(

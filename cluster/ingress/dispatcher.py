@@ -41,7 +41,7 @@ from kvcache.events import CacheEvent, PageRecord
 from kvcache.keys import Chain, Scope
 from kvcache.tiers import Tier
 from router.follower import Follower
-from router.index import IndexStore
+from router.index.contract import IndexStore
 from router.layout import PageLayout
 from router.mirror import Mirror
 from router.pinning import CALL_ERRORS, PinnedHandle

@@ -3,7 +3,8 @@ import uuid
 import pytest
 
 from cluster.local.processes import RedisProcess
-from router.index import EmbeddedStore, RedisStore
+from router.index.embedded import EmbeddedStore
+from router.index.redis_store import RedisStore
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,7 @@ from actors.requests import UnavailableError
 from cluster.ingress.purging import ClusterPurger
 from cluster.ingress.roster import Answers
 from kvcache.keys import Scope
-from router.index import EmbeddedStore
+from router.index.embedded import EmbeddedStore
 
 SCOPE = Scope.of("a")
 

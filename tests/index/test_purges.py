@@ -9,7 +9,8 @@ from actors.requests import CachePolicy, GenerateRequest
 from cluster.local.processes import RedisProcess
 from kvcache.keys import Scope, tenant_key
 from kvcache.purges import Purge
-from router.index import EmbeddedStore, RedisStore
+from router.index.embedded import EmbeddedStore
+from router.index.redis_store import RedisStore
 from router.purges import PurgeSync
 from tests.model.checkpoints import tiny_llama
 

@@ -10,7 +10,8 @@ import redis
 
 from cluster.local.processes import RedisProcess
 from router.follower import Follower
-from router.index import EmbeddedStore, RedisStore
+from router.index.embedded import EmbeddedStore
+from router.index.redis_store import RedisStore
 from router.mirror import Mirror
 from router.publisher import Publisher
 from router.records import page_id

@@ -15,7 +15,7 @@ from actors.requests import CachePolicy
 from cluster.local.processes import RedisProcess
 from kvcache import Tier
 from router.follower import Follower
-from router.index import RedisStore
+from router.index.redis_store import RedisStore
 from router.mirror import Mirror
 from router.purges import PurgeSync
 from router.records import page_id

@@ -5,7 +5,7 @@ import random
 import torch
 
 from actors.config import EngineConfig
-from actors.models.checkpoint import Checkpoint
+from actors.models.locating import open_checkpoint
 from actors.runner import ModelRunner
 from actors.step import Labels, Span, Step
 from kvcache import MemoryPlan, Tier
@@ -26,7 +26,7 @@ class Harness:
         config = EngineConfig(
             model=str(model), backend=backend, kv_cache={"tokens_per_block": tokens_per_block}, **settings
         )
-        self.runner = ModelRunner(Checkpoint.open(config.model), config, threads=threads, launcher=ThreadRank)
+        self.runner = ModelRunner(open_checkpoint(config.model), config, threads=threads, launcher=ThreadRank)
         self.tokens_per_block = tokens_per_block
         self.groups = self.runner.layout.groups
         self._shards = shards = config.context_parallel_size

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoConfig, AutoTokenizer, Gemma3Config, Gemma3ForConditionalGeneration
 
 from actors.config import EngineConfig
-from actors.models.checkpoint import Checkpoint
+from actors.models.locating import open_checkpoint
 from actors.runner import ModelLayout, ModelRunner
 from actors.step import Labels, Packing, PageCopy, Span, Targets
 from kvcache.groups import LayerGroup, StateGroup, WindowGroup
@@ -166,7 +166,7 @@ def test_no_bit_depends_on_chunks_or_threads(models, name):
 @pytest.mark.parametrize(("name", "kernels"), [("gemma3_text", 2), ("granitemoehybrid", 1), ("qwen3_moe", 1)])
 def test_a_gpu_compiles_all_its_kernels_first_and_warms_up(models, monkeypatch, name, kernels):
     calls = emulate_gpu(monkeypatch)
-    runner = ModelRunner(Checkpoint.open(str(models[name])), EngineConfig(dtype="float16"))
+    runner = ModelRunner(open_checkpoint(str(models[name])), EngineConfig(dtype="float16"))
     assert calls["compile"] == kernels
     assert runner.free_device_bytes(max_num_tokens=60, max_batch_size=3)
     assert calls["compile"] == kernels
@@ -189,6 +189,6 @@ STATE_BYTES = (3 * (128 + 2 * 12) + 128 * 12) * 4
     ],
 )
 def test_the_layout_has_the_groups_and_the_size_of_the_weights(models, name, groups):
-    layout = ModelLayout.of(Checkpoint.open(str(models[name]), weights=False), EngineConfig(backend="cpu"))
+    layout = ModelLayout.of(open_checkpoint(str(models[name]), weights=False), EngineConfig(backend="cpu"))
     assert layout.groups == groups
     assert layout.weight_bytes == pytest.approx((models[name] / "model.safetensors").stat().st_size, rel=0.03)

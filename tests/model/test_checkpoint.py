@@ -13,8 +13,9 @@ from huggingface_hub import errors
 from safetensors.torch import load_file, save_file
 
 from actors.config import EngineConfig
-from actors.models.checkpoint import Checkpoint, ModelError
+from actors.models.errors import ModelError
 from actors.models.generic import model as generic
+from actors.models.locating import open_checkpoint
 from actors.runner import ModelLayout, ModelRunner
 from tests.model.backends import assert_within
 from tests.model.checkpoints import REAL_MODEL, reference_logits, tiny_architecture, tiny_llama
@@ -49,7 +50,7 @@ def edit_weights(folder, change):
 
 
 def load(folder, **settings):
-    return ModelRunner(Checkpoint.open(str(folder)), EngineConfig(**{"backend": "cpu"} | settings))
+    return ModelRunner(open_checkpoint(str(folder)), EngineConfig(**{"backend": "cpu"} | settings))
 
 
 def refusal(model):
@@ -87,18 +88,18 @@ def hub(tmp_path, monkeypatch):
 
 def test_only_what_is_needed_and_missing_is_downloaded(hub):
     (hub.source / "consolidated.safetensors").touch()
-    Checkpoint.open("owner/model", weights=False)
+    open_checkpoint("owner/model", weights=False)
     assert "chat_template.jinja" in hub.fetched and not any(
         name.endswith(".safetensors") for name in hub.fetched
     )
-    first, *others = Checkpoint.open("owner/model").weight_files
+    first, *others = open_checkpoint("owner/model").weight_files
     assert others and "consolidated.safetensors" not in hub.fetched
 
     hub.fetched.clear()
-    Checkpoint.open("owner/model")
+    open_checkpoint("owner/model")
     assert hub.fetched == []
     first.unlink()
-    Checkpoint.open("owner/model")
+    open_checkpoint("owner/model")
     assert [name for name in hub.fetched if name.endswith(".safetensors")] == [first.name]
 
 
@@ -129,11 +130,11 @@ def test_a_failed_download_gets_one_line(hub, monkeypatch, error, advice):
 
 
 def test_a_cached_model_opens_without_the_hub_or_torch():
-    Checkpoint.open(REAL_MODEL)
+    open_checkpoint(REAL_MODEL)
     script = (
         "import sys, huggingface_hub; huggingface_hub.snapshot_download = None\n"
-        "from actors.models.checkpoint import Checkpoint\n"
-        f"assert Checkpoint.open({REAL_MODEL!r}).end_tokens == {{2}} and 'torch' not in sys.modules"
+        "from actors.models.locating import open_checkpoint\n"
+        f"assert open_checkpoint({REAL_MODEL!r}).end_tokens == {{2}} and 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
 
@@ -185,7 +186,7 @@ def test_a_config_that_cannot_be_served_is_refused_by_name(folder, changes, caus
 def test_other_kinds_of_layer_are_refused_without_weights(tmp_path, config, cause):
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(ModelError, match=cause):
-        ModelLayout.of(Checkpoint.open(str(tmp_path), weights=False), EngineConfig())
+        ModelLayout.of(open_checkpoint(str(tmp_path), weights=False), EngineConfig())
 
 
 def test_what_only_transformers_code_shows_is_refused_on_loading(tmp_path):
@@ -265,7 +266,7 @@ def test_end_tokens_and_defaults(folder):
 def test_the_layout_needs_no_weights(folder):
     stored_bytes = sum(tensor.nbytes for tensor in load_file(folder / "model.safetensors").values())
     (folder / "model.safetensors").unlink()
-    checkpoint = Checkpoint.open(str(folder), weights=False)
+    checkpoint = open_checkpoint(str(folder), weights=False)
     cpu, cuda = (ModelLayout.of(checkpoint, EngineConfig(backend=name)) for name in ("cpu", "cuda"))
     assert [layout.groups[0].page_bytes for layout in (cpu, cuda)] == [
         2 * 2 * 16 * 2 * 64 * size for size in (4, 2)

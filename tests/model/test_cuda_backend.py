@@ -8,7 +8,8 @@ import torch
 
 from actors.backends.batch import Kind
 from actors.config import EngineConfig
-from actors.models.checkpoint import Checkpoint, ModelError
+from actors.models.errors import ModelError
+from actors.models.locating import open_checkpoint
 from actors.runner import ModelLayout, ModelRunner
 from actors.step import Labels, Packing, Span, Step
 from tests.model.backends import GPU, assert_within, harness_on, needs_gpu
@@ -24,7 +25,7 @@ def model(tmp_path_factory):
 
 
 def load(model, **settings):
-    return ModelRunner(Checkpoint.open(str(model)), EngineConfig(**settings))
+    return ModelRunner(open_checkpoint(str(model)), EngineConfig(**settings))
 
 
 @pytest.mark.parametrize("backend", ["emulated-cuda", GPU])
@@ -116,9 +117,9 @@ def test_the_stand_in_catches(model, monkeypatch, mistake):
 
 def test_what_flashinfer_cannot_run_is_refused_by_name(model, tmp_path):
     with pytest.raises(ModelError, match="no float32"):
-        ModelLayout.of(Checkpoint.open(str(model)), EngineConfig(backend="cuda", dtype="float32"))
+        ModelLayout.of(open_checkpoint(str(model)), EngineConfig(backend="cuda", dtype="float32"))
     with pytest.raises(ModelError, match="head_dim of 64, 128 or 256, not 80"):
-        ModelLayout.of(Checkpoint.open(str(tiny_llama(tmp_path, head_dim=80))), EngineConfig(backend="cuda"))
+        ModelLayout.of(open_checkpoint(str(tiny_llama(tmp_path, head_dim=80))), EngineConfig(backend="cuda"))
 
 
 def test_a_missing_gpu_library_or_toolkit_gets_advice(model, monkeypatch):

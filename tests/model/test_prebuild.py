@@ -2,7 +2,7 @@ import torch
 
 from actors.backends.prebuild import prebuild_attention, prebuild_small_kernels
 from actors.config import EngineConfig
-from actors.models.checkpoint import Checkpoint
+from actors.models.locating import open_checkpoint
 from actors.runner import ModelRunner
 from tests.model.checkpoints import tiny_llama
 from tests.model.flashinfer_stand_in import emulate_gpu
@@ -15,7 +15,7 @@ def test_a_start_compiles_nothing_that_the_image_has_not(tmp_path, monkeypatch):
     prebuild_small_kernels()
     prebuilt = calls["compile"], calls["compile small"]
 
-    ModelRunner(Checkpoint.open(str(model)), EngineConfig()).free_device_bytes(64, 2)
+    ModelRunner(open_checkpoint(str(model)), EngineConfig()).free_device_bytes(64, 2)
 
     assert calls["multi-item run"]
     assert (calls["compile"], calls["compile small"]) == prebuilt

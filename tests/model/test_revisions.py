@@ -11,7 +11,8 @@ import pytest
 from actors import Engine
 from actors.config import EngineConfig
 from actors.fetching import with_model_fetched
-from actors.models.checkpoint import Checkpoint, ModelError
+from actors.models.errors import ModelError
+from actors.models.locating import open_checkpoint
 from tests.model.checkpoints import reference_greedy, tiny_llama
 from tests.model.hub_server import MODEL, HubServer
 
@@ -45,14 +46,14 @@ def test_an_engine_serves_the_revision_that_it_is_given(hub, folders):
 
 def test_only_a_branch_or_a_tag_asks_the_hub_about_a_cached_model(hub, folders):
     old = hub.push(folders[0], "main")
-    Checkpoint.open(MODEL)
+    open_checkpoint(MODEL)
     new = hub.push(folders[1], "main")
     hub.asked.clear()
-    assert [Checkpoint.open(MODEL, revision).path.name for revision in (None, old)] == [old, old]
+    assert [open_checkpoint(MODEL, revision).path.name for revision in (None, old)] == [old, old]
     assert hub.asked == []
-    assert Checkpoint.open(MODEL, "main").path.name == new
+    assert open_checkpoint(MODEL, "main").path.name == new
     hub.failures += [503] * 3
-    assert Checkpoint.open(MODEL, "main").path.name == new
+    assert open_checkpoint(MODEL, "main").path.name == new
 
 
 @pytest.mark.parametrize("status", [503, 429, None])
@@ -68,17 +69,17 @@ def test_an_outage_is_waited_out(hub, folders, status, begun):
         (cache / "refs" / "main").write_text(commit)
     hub.failures += [status] * 20
     with pytest.raises(ModelError, match=MODEL):
-        Checkpoint.open(MODEL)
-    assert Checkpoint.open(MODEL, patience_s=math.inf).weight_files[0].is_file()
+        open_checkpoint(MODEL)
+    assert open_checkpoint(MODEL, patience_s=math.inf).weight_files[0].is_file()
 
 
 async def test_a_node_takes_the_clusters_commit_unless_none_was_asked_for_and_it_has_another(hub, folders):
     async def commit_used(commit, required):
         config = await with_model_fetched(EngineConfig(model=MODEL, revision=commit), required, weights=True)
-        return Checkpoint.open(config.model, config.revision).path.name
+        return open_checkpoint(config.model, config.revision).path.name
 
     old = hub.push(folders[0], "main")
-    Checkpoint.open(MODEL)
+    open_checkpoint(MODEL)
     new = hub.push(folders[1], "main")
     hub.asked.clear()
     assert (await commit_used(new, required=False), hub.asked) == (old, [])
@@ -89,12 +90,12 @@ async def test_a_node_takes_the_clusters_commit_unless_none_was_asked_for_and_it
 def test_what_no_waiting_would_mend_is_refused_at_once(hub, folders, monkeypatch):
     hub.push(folders[0], "main")
     with pytest.raises(ModelError, match="has no commit, tag or branch 'v2'"):
-        Checkpoint.open(MODEL, "v2", patience_s=math.inf)
+        open_checkpoint(MODEL, "v2", patience_s=math.inf)
     with pytest.raises(ModelError, match="revision is for a model on the hub"):
-        Checkpoint.open(str(folders[0]), "main")
+        open_checkpoint(str(folders[0]), "main")
     hub.failures.append(403)
     with pytest.raises(ModelError, match="could not be fetched"):
-        Checkpoint.open(MODEL, patience_s=math.inf)
+        open_checkpoint(MODEL, patience_s=math.inf)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(ModelError, match="not in the local cache"):
-        Checkpoint.open(MODEL, patience_s=math.inf)
+        open_checkpoint(MODEL, patience_s=math.inf)

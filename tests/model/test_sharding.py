@@ -8,9 +8,10 @@ import torch
 
 from actors.backends.dense import DenseOps
 from actors.config import EngineConfig
-from actors.models.checkpoint import Checkpoint, ModelError
+from actors.models.errors import ModelError
 from actors.models.fingerprint import fingerprint
 from actors.models.layout import ModelLayout
+from actors.models.locating import open_checkpoint
 from actors.requests import Sampling
 from actors.step import Draw, Labels, Packing, PageCopy, Span, Step
 from tests.model.backends import TINY_TOLERANCE, assert_within, harness_on
@@ -32,7 +33,7 @@ def ranks_on(backend, model, tensor, context, **settings):
 
 
 def layout_of(model, tensor, context, rank=0):
-    return ModelLayout.of(Checkpoint.open(str(model)), EngineConfig(**sizes(tensor, context)), rank)
+    return ModelLayout.of(open_checkpoint(str(model)), EngineConfig(**sizes(tensor, context)), rank)
 
 
 @pytest.fixture(scope="module")

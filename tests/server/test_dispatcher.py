@@ -26,7 +26,7 @@ from cluster.ingress.member import POLL_S
 from cluster.ingress.roster import Roster
 from kvcache import KvCacheConfig
 from kvcache.keys import Chain, namespace_key
-from router.index import EmbeddedStore
+from router.index.embedded import EmbeddedStore
 from router.publisher import Publisher
 from tests.model.checkpoints import tiny_llama
 from tests.server.client import BLOCK, prompt

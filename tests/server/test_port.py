@@ -17,7 +17,7 @@ from cluster.ingress.dispatcher import Dispatcher
 from cluster.ingress.member import POLL_S
 from cluster.ingress.roster import Roster
 from cluster.local.processes import free_port
-from router.index import EmbeddedStore
+from router.index.embedded import EmbeddedStore
 
 
 class Replicas:

@@ -8,7 +8,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from actors.backends.groups import AttentionGroup
 from actors.models.architecture import Architecture
-from actors.models.checkpoint import ModelError
+from actors.models.errors import ModelError
 
 _NAME = "saltern_inspection"
 _REFUSED_ARGUMENTS = {

@@ -11,7 +11,8 @@ from transformers import AttentionInterface, AutoModelForCausalLM
 from actors.backends.batch import Batch
 from actors.backends.interface import Backend
 from actors.backends.staging import upload
-from actors.models.checkpoint import Checkpoint, ModelError
+from actors.models.checkpoint import Checkpoint
+from actors.models.errors import ModelError
 from actors.models.generic.inspection import check_attention, logit_scale_and_cap
 from actors.models.layers import Head
 from actors.models.layout import ModelLayout

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 
-from actors.models.checkpoint import ModelError
+from actors.models.errors import ModelError
 
 _REFUSED_SETTINGS = {
     "is_encoder_decoder": "an encoder",
