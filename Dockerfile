@@ -30,7 +30,7 @@ print(*project['dependencies'], *project['optional-dependencies'].get(sys.argv[1
 ARG CUDA_ARCHITECTURES="8.0 8.9 9.0a"
 ARG KERNELS="bfloat16:64 bfloat16:128 bfloat16:128:window bfloat16:256 bfloat16:256:window"
 ENV FLASHINFER_CUDA_ARCH_LIST=$CUDA_ARCHITECTURES
-COPY actors/backends/prebuild.py /src/
+COPY actors/backends/cuda/prebuild.py /src/
 USER 10001
 RUN if [ "$DEVICE" = cuda ]; then python /src/prebuild.py $KERNELS; fi
 

@@ -6,17 +6,17 @@ from collections.abc import AsyncGenerator, Generator
 from contextlib import aclosing
 from typing import Any, Literal, Self
 
-from actors import blocking
 from actors.config import DEFAULT_MODEL, EngineConfig
 from actors.engine.core import EngineCore
-from actors.options import GenerateOptions, NamespaceOptions
+from actors.frontend import blocking
+from actors.frontend.conversation import Conversation
+from actors.frontend.messages import Chat
+from actors.frontend.options import GenerateOptions, NamespaceOptions
+from actors.frontend.prompts import Encoder, ManyTexts, PromptOrChat, Text
+from actors.frontend.replies import CachedBlock, Chunk, Reply, Scores
+from actors.frontend.scoring import Scoring, score
+from actors.frontend.tokenizer import Tokenizer
 from actors.requests import InvalidRequestError
-from actors.text.conversation import Conversation
-from actors.text.messages import Chat
-from actors.text.prompts import Encoder, ManyTexts, PromptOrChat, Text
-from actors.text.replies import CachedBlock, Chunk, Reply, Scores
-from actors.text.scoring import Scoring, score
-from actors.text.tokenizer import Tokenizer
 from kvcache.keys import Chain, Key, namespace_key
 from kvcache.tiers import Tier
 

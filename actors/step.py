@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from actors.requests import Sampling, TokenLogprob
-from kvcache.transfers import PageCopy as PageCopy
+from kvcache.copies import PageCopy as PageCopy
 
 
 # Spans and draws are not frozen, since a step makes hundreds and freezing triples what that costs.

@@ -12,13 +12,13 @@ from ray.serve import Application
 
 from actors.models.errors import ModelError
 from actors.models.locating import is_path, open_checkpoint
-from actors.peers import HAND_OVER_S
-from actors.replica import Replica
+from actors.serve.peers import HAND_OVER_S
+from actors.serve.pinning import PinningRouter
+from actors.serve.replica import Replica
 from cluster.config import ClusterConfig, load_config
 from cluster.ingress.deployment import Ingress
 from cluster.transport import TRANSPORT_ENVIRONMENT
 from router.index.embedded import EmbeddedStore
-from router.pinning import PinningRouter
 
 __all__ = ["build"]
 

@@ -5,7 +5,7 @@ from rich.console import Group
 from rich.table import Table
 
 from actors.models.layout import ModelLayout
-from kvcache.quota import MemoryPlan
+from kvcache.memory_plan import MemoryPlan
 
 
 def _size(count: int) -> str:

@@ -4,11 +4,11 @@ from kvcache.config import KvCacheConfig
 from kvcache.events import CacheEvent
 from kvcache.groups import LayerGroup, StateGroup, WindowGroup
 from kvcache.keys import Chain, Scope, namespace_key
-from kvcache.lease import Lease, LeaseOptions, PageLostError
 from kvcache.manager import KvCacheManager
-from kvcache.matching import Hit
-from kvcache.quota import InsufficientQuotaError, MemoryPlan, plan_memory
+from kvcache.memory_plan import InsufficientQuotaError, MemoryPlan, plan_memory
 from kvcache.retention import KvCacheRetentionConfig, TokenRangeRetentionConfig
+from kvcache.sequence.lease import Lease, LeaseOptions, PageLostError
+from kvcache.sequence.matching import Hit
 from kvcache.tiers import Tier
 
 __all__ = [

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from kvcache.config import ConnectorConfig
+from kvcache.copies import PageHeader
 from kvcache.groups import LayerGroup
 from kvcache.keys import Key, Owner, Scope
 from kvcache.retention import Retention
-from kvcache.transfers import PageHeader
 
 if TYPE_CHECKING:
     import torch

@@ -5,27 +5,27 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
 
-from kvcache import matching
-from kvcache.carrier import Carrier
-from kvcache.claims import Claims, Notes
 from kvcache.config import KvCacheConfig
-from kvcache.connecting import Connection
 from kvcache.connector import Connector
-from kvcache.errands import Errand, Errands, PageBundle
+from kvcache.connector_driver import Connection
+from kvcache.copies import PageHeader, Storage
 from kvcache.events import CacheEvent, Changes, EventLog, PageRecord, SharedRetention, Snapshot
 from kvcache.keys import Chain, Key, Owner, Scope, tenant_key
-from kvcache.lease import Lease, LeaseOptions, Lessor
-from kvcache.ledger import Ledger
-from kvcache.loading import Loader
-from kvcache.matching import Found, Hit
-from kvcache.offload import Offloader
+from kvcache.memory_plan import MemoryPlan
 from kvcache.page import Page
-from kvcache.quota import MemoryPlan
 from kvcache.retention import BlockClaims, KvCacheRetentionConfig
-from kvcache.sweeper import Sweeper
-from kvcache.tables import Terms, table_for
+from kvcache.sequence import matching
+from kvcache.sequence.block_tables import Terms, table_for
+from kvcache.sequence.lease import Lease, LeaseOptions, Lessor
+from kvcache.sequence.matching import Found, Hit
+from kvcache.state.claims import Claims, Notes
+from kvcache.state.page_store import Ledger
+from kvcache.state.sweeper import Sweeper
 from kvcache.tiers import Tier
-from kvcache.transfers import PageHeader, Storage
+from kvcache.transfer.load import Loader
+from kvcache.transfer.offload import Offloader
+from kvcache.transfer.tasks import Errand, Errands, PageBundle
+from kvcache.transfer.tracker import Carrier
 
 
 class SlotUsage(NamedTuple):

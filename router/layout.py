@@ -7,7 +7,7 @@ from functools import partial
 from kvcache.groups import HeldBlocks, LayerGroup, common_prefix
 from kvcache.keys import Key
 from kvcache.tiers import Tier
-from router.mirror import Match, Mirror
+from router.index.mirror import Match, Mirror
 
 _ONE_GROUP = (LayerGroup("full", 1),)
 

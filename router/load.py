@@ -7,7 +7,7 @@ from itertools import repeat
 from math import inf
 
 from kvcache.keys import Key
-from router.mirror import ReplicaView
+from router.index.mirror import ReplicaView
 
 _INDEX_LAG_S = 1.0  # A status sent this long after a request ended comes with all of the request's pages.
 _TRANSIT_S = 0.1  # The most that a request or a status is taken to be under way.

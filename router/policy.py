@@ -9,9 +9,9 @@ from typing import Literal, NamedTuple, TypeVar
 from kvcache.keys import Key, digest
 from kvcache.tiers import Tier
 from router.cost import Costs, busy_costs, typical_costs
+from router.index.mirror import Match, Mirror
 from router.layout import PageLayout
 from router.load import Booking, Load
-from router.mirror import Match, Mirror
 
 Policy = Literal["cost", "round-robin", "least-load"]
 _Value = TypeVar("_Value")

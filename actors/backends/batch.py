@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from actors.backends.groups import Groups
-from actors.sharding import UNDEALT, Deal
+from actors.distributed.sharding import UNDEALT, Deal
 from actors.step import Span
 
 Ints = NDArray[np.int32]

@@ -11,7 +11,7 @@ from typing import ClassVar, Self, TypeVar
 
 import torch
 
-from actors.sharding import Sharding, even_part
+from actors.distributed.sharding import Sharding, even_part
 from kvcache import LayerGroup, StateGroup, WindowGroup
 
 Spec = TypeVar("Spec", bound="GroupSpec")

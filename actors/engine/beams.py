@@ -4,7 +4,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from actors.engine.job import Job
-from actors.engine.strand import Strand
+from actors.engine.sequence import Strand
 from actors.requests import Beam, BeamRequest, FinishReason, Sampling, TokenLogprob
 from actors.step import Draw, Span, SpanResult
 from kvcache import Chain, LayerGroup, MemoryPlan, Tier

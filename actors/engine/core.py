@@ -23,8 +23,8 @@ from actors.engine.startup import Placement, open_parts
 from actors.requests import GenerateRequest, Request, UnavailableError, Update
 from actors.step import SpanResult, Step
 from kvcache import KvCacheManager
-from kvcache.errands import Errand
 from kvcache.purges import PurgeLog
+from kvcache.transfer.tasks import Errand
 
 Result = TypeVar("Result")
 

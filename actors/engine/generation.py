@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from actors.engine.grammar import Matcher
 from actors.engine.job import Job
-from actors.engine.strand import Strand
+from actors.engine.sequence import Strand
 from actors.requests import FinishReason, GenerateRequest, InvalidRequestError, TokenLogprob
 from actors.step import Draw, Span, SpanResult, Targets
 from kvcache import Chain

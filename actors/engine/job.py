@@ -5,12 +5,12 @@ from collections import Counter
 from dataclasses import replace
 from itertools import zip_longest
 
-from actors.engine.strand import Strand
+from actors.engine.sequence import Strand
 from actors.requests import CachePolicy, CacheReport, Update
 from actors.step import Span, SpanResult
 from kvcache import Hit, Tier
-from kvcache.errands import Errand
 from kvcache.keys import Key
+from kvcache.transfer.tasks import Errand
 
 HIT_SOURCES = ("device", "host", "disk", "peer")
 

@@ -8,16 +8,16 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
-from actors.engine.batch import Batch
 from actors.engine.job import Job
 from actors.engine.mailbox import Mailbox, wake
 from actors.engine.scheduler import Scheduler
+from actors.engine.scheduler_output import Batch
 from actors.engine.speed import StepClock
-from actors.profiling import marked
 from actors.requests import QueueFullError, UnavailableError
 from actors.step import SpanResult, Step
+from actors.worker.profiling import marked
 from kvcache import KvCacheManager
-from kvcache.errands import Errand
+from kvcache.transfer.tasks import Errand
 
 logger = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from collections import Counter
 from actors.engine.budget import ONE_TOKEN, Want, lane_for
 from actors.engine.fairness import Tenants
 from actors.engine.job import Job
-from actors.engine.strand import Strand
+from actors.engine.sequence import Strand
 from kvcache import Hit, KvCacheManager, Tier
 
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from itertools import islice
 
 from actors.engine.admission import Admission
-from actors.engine.batch import Batch, Piece, has_room, pieces_ahead
 from actors.engine.budget import LEAST_CONTEXT_PER_COST, ONE_TOKEN, Want, divide
 from actors.engine.fairness import Tenants
 from actors.engine.job import Job
 from actors.engine.reserving import Reserver
+from actors.engine.scheduler_output import Batch, Piece, has_room, pieces_ahead
 from actors.engine.waiting import WaitingRoom
 from actors.requests import RequestFailedError
 from actors.step import SpanResult

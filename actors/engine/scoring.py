@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from actors.engine.job import Job
-from actors.engine.strand import Strand
+from actors.engine.sequence import Strand
 from actors.requests import ScoreRequest
 from actors.step import Labels, Packing, Span, SpanResult
 from kvcache import Chain, MemoryPlan

@@ -18,11 +18,11 @@ from actors.models.checkpoint import Checkpoint
 from actors.models.errors import ModelError
 from actors.models.layout import ModelLayout
 from actors.models.locating import open_checkpoint
-from actors.ranks.launching import ChildRank, Launcher
 from actors.requests import ModelInfo, Sampling
 from actors.resources import usable_cpus
-from actors.runner import ModelRunner
 from actors.step import Draw, Span, Step
+from actors.worker.ranks.launching import ChildRank, Launcher
+from actors.worker.runner import ModelRunner
 from kvcache import KvCacheManager, MemoryPlan
 from kvcache.connector import Connector, Layout, load_connector
 from kvcache.groups import blocks_for

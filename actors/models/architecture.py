@@ -10,7 +10,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from actors.backends.groups import AttentionGroup, Groups, MambaGroup
 from actors.models.checkpoint import Checkpoint
 from actors.models.errors import ModelError
-from actors.models.variations import VARIATIONS, Variation
+from actors.models.specs import VARIATIONS, Variation
 
 FULL, WINDOW, MAMBA = "full_attention", "sliding_attention", "linear_attention"
 

@@ -10,13 +10,13 @@ from torch.nn import functional
 from actors.backends.batch import Batch
 from actors.backends.groups import AttentionGroup, Groups, MambaGroup
 from actors.backends.interface import Backend, Matrix, Mixer, Norm
+from actors.distributed.mesh import Mesh
+from actors.distributed.sharding import Sharding
 from actors.models.architecture import MAMBA, Architecture, Place
 from actors.models.layers import Attention, Branch, Head, Mamba, Mlp, look_up
 from actors.models.rope import rope_tables
-from actors.models.variations import Variation
+from actors.models.specs import Variation
 from actors.models.weights import Weights
-from actors.ranks.mesh import Mesh
-from actors.sharding import Sharding
 
 # A checkpoint that also has a vision tower keeps the decoder under one of the later names.
 _ROOTS = ("model", "language_model.model", "model.language_model")

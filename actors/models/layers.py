@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from actors.backends.interface import Activation, Backend, Matrix, Mixer, Norm
-from actors.ranks.mesh import Mesh
+from actors.distributed.mesh import Mesh
 
 
 class Head(NamedTuple):

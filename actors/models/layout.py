@@ -7,13 +7,13 @@ import torch
 
 from actors.backends.groups import Groups
 from actors.config import EngineConfig
+from actors.distributed.sharding import Sharding
 from actors.models.architecture import Architecture
 from actors.models.checkpoint import Checkpoint
 from actors.models.decoder import matrix_elements
 from actors.models.errors import ModelError
 from actors.models.rope import check_rope
 from actors.models.weights import FLOAT_TYPES
-from actors.sharding import Sharding
 from kvcache.groups import LayerGroup
 
 BackendName = Literal["reference", "cpu", "cuda"]

@@ -8,8 +8,8 @@ from contextlib import aclosing
 from threading import Lock
 from typing import TypeVar
 
+from actors.frontend.allowance import Allowance
 from actors.requests import InvalidRequestError, ModelInfo, Request, TokenService, Update
-from actors.text.allowance import Allowance
 from actors.threads import FairThreads
 from cluster.api.errors import ApiError
 from cluster.api.quota import Quota

@@ -10,9 +10,9 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
+from actors.frontend.rerank import Reranker
+from actors.frontend.tokenizer import Tokenizer
 from actors.requests import UnavailableError
-from actors.text.rerank import Reranker
-from actors.text.tokenizer import Tokenizer
 from cluster.api import cache, chat, completions, scoring, tokens
 from cluster.api.admin import admin_router
 from cluster.api.admission import Capacity

@@ -5,10 +5,10 @@ from typing import Literal
 from pydantic import ConfigDict
 from starlette.responses import Response
 
-from actors.options import NamespaceOptions
+from actors.frontend.options import NamespaceOptions
+from actors.frontend.prompts import Prompt
+from actors.frontend.replies import CachedBlock
 from actors.requests import CachePolicy, InvalidRequestError
-from actors.text.prompts import Prompt
-from actors.text.replies import CachedBlock
 from cluster.api.endpoint import Body, Call
 from cluster.api.limits import check_reply
 from cluster.api.serializing import Rows

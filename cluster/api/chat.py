@@ -5,10 +5,10 @@ from typing import Any, Self
 from pydantic import ConfigDict, Field, model_validator
 from starlette.responses import Response
 
+from actors.frontend.conversation import Conversation
+from actors.frontend.messages import Chat
+from actors.frontend.replies import Choice, ToolCall
 from actors.requests import InvalidRequestError
-from actors.text.conversation import Conversation
-from actors.text.messages import Chat
-from actors.text.replies import Choice, ToolCall
 from cluster.api.endpoint import Call
 from cluster.api.generation import GenerationBody, Writer, finite
 

@@ -4,9 +4,9 @@ from typing import Any
 
 from starlette.responses import Response
 
-from actors.text.conversation import Conversation
-from actors.text.prompts import ManyTexts
-from actors.text.replies import Choice, Logprob
+from actors.frontend.conversation import Conversation
+from actors.frontend.prompts import ManyTexts
+from actors.frontend.replies import Choice, Logprob
 from cluster.api.endpoint import Call
 from cluster.api.generation import GenerationBody, Writer, finite
 

@@ -13,13 +13,13 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Send
 
-from actors.options import NamespaceOptions, Options
+from actors.frontend.caching import cache_policy
+from actors.frontend.options import NamespaceOptions, Options
+from actors.frontend.prompts import Encoder, Prompt
+from actors.frontend.replies import Usage
+from actors.frontend.rerank import Reranker
+from actors.frontend.tokenizer import Tokenizer
 from actors.requests import CachePolicy, InvalidRequestError, TokenService
-from actors.text.caching import cache_policy
-from actors.text.prompts import Encoder, Prompt
-from actors.text.replies import Usage
-from actors.text.rerank import Reranker
-from actors.text.tokenizer import Tokenizer
 from actors.threads import OutOfTimeError, checkpoint
 from cluster.api.admission import Admission, Capacity, PacedService
 from cluster.api.errors import ApiError, ErrorShape, error_response, openai_error

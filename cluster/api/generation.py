@@ -12,10 +12,10 @@ from typing import Any, ClassVar, Self
 from pydantic import ConfigDict, model_validator
 from starlette.responses import Response
 
-from actors.options import GenerateOptions, Options
+from actors.frontend.conversation import CHOICES_AT_ONCE, Conversation
+from actors.frontend.options import GenerateOptions, Options
+from actors.frontend.replies import Choice
 from actors.requests import InvalidRequestError
-from actors.text.conversation import CHOICES_AT_ONCE, Conversation
-from actors.text.replies import Choice
 from cluster.api.endpoint import Body, Call, usage_fields
 from cluster.api.limits import check_reply
 from cluster.api.serializing import Rows, dump_pieces

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from starlette.requests import Request
 
+from actors.frontend.allowance import TOKEN_BYTES, Allowance
+from actors.frontend.json_text import load_json
 from actors.requests import InvalidRequestError
-from actors.text.allowance import TOKEN_BYTES, Allowance
-from actors.text.json_text import load_json
 from actors.threads import checkpoint
 from cluster.api.admission import Claim
 from cluster.api.errors import ApiError

@@ -8,10 +8,10 @@ from typing import Annotated, Any, ClassVar
 from pydantic import BeforeValidator, ConfigDict, Field
 from starlette.responses import Response
 
-from actors.options import CacheOptions
+from actors.frontend.allowance import TOKEN_BYTES
+from actors.frontend.options import CacheOptions
+from actors.frontend.scoring import Scoring, score
 from actors.requests import InvalidRequestError
-from actors.text.allowance import TOKEN_BYTES
-from actors.text.scoring import Scoring, score
 from cluster.api.endpoint import Body, Call, usage_fields
 from cluster.api.limits import check_reply
 from cluster.api.serializing import Rows

@@ -5,7 +5,7 @@ from itertools import islice
 
 from pydantic_core import to_json
 
-from actors.text.allowance import Allowance
+from actors.frontend.allowance import Allowance
 from actors.threads import checkpoint
 
 PIECE_BYTES = 2**16

@@ -11,8 +11,8 @@ from itertools import takewhile
 
 from starlette.requests import Request
 
+from actors.frontend.tokenizer import Tokenizer
 from actors.requests import CachePolicy, InvalidRequestError
-from actors.text.tokenizer import Tokenizer
 from cluster.api.errors import ApiError
 from cluster.api.settings import Tenant
 from kvcache.retention import KvCacheRetentionConfig

@@ -6,8 +6,8 @@ from functools import partial
 from pydantic import ConfigDict
 from starlette.responses import Response
 
-from actors.options import TokenIds, check_tokens
-from actors.text.prompts import PromptOrChat
+from actors.frontend.options import TokenIds, check_tokens
+from actors.frontend.prompts import PromptOrChat
 from cluster.api.chat import UNSUPPORTED_IN_PROMPT
 from cluster.api.endpoint import Body, Call
 from cluster.api.limits import check_reply, check_text

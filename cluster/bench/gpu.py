@@ -22,10 +22,10 @@ from actors.engine.core import EngineCore
 from actors.requests import GenerateRequest, Sampling
 from cluster.bench.random_llama import Shape, write_checkpoint
 from kvcache import KvCacheConfig, LayerGroup, Tier, plan_memory
+from kvcache.copies import Copy, PageHeader, Transfer
 from kvcache.keys import Owner
 from kvcache.retention import Retention
 from kvcache.storage import TieredStorage
-from kvcache.transfers import Copy, PageHeader, Transfer
 
 H100_TARGETS = {"decode": 0.7, "prefill": 0.55, "to_host": 0.8, "from_host": 0.8}
 _RUNS = 5

@@ -15,11 +15,8 @@ from kvcache.keys import KEY_BYTES, Key
 from kvcache.tiers import Tier
 from router.index.contract import IndexStore
 from router.index.embedded import EmbeddedStore
-from router.index.redis_store import RedisStore
-from router.layout import PageLayout
-from router.mirror import Mirror
-from router.policy import Candidates, Router
-from router.records import (
+from router.index.mirror import Mirror
+from router.index.records import (
     COMPUTED,
     LOG_BATCHES,
     REMOVED,
@@ -31,6 +28,9 @@ from router.records import (
     pack_move,
     page_id,
 )
+from router.index.redis_store import RedisStore
+from router.layout import PageLayout
+from router.policy import Candidates, Router
 from router.status import ReplicaStatus, Speeds, TierUsage
 
 _REPLICAS = 64

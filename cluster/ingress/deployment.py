@@ -12,9 +12,9 @@ from fastapi import FastAPI
 from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp
 
-from actors.fetching import with_model_fetched
-from actors.index import IndexAddress
 from actors.models.locating import open_checkpoint
+from actors.serve.fetching import with_model_fetched
+from actors.serve.index import IndexAddress
 from cluster.api.admin import admin_guard
 from cluster.api.app import create_app
 from cluster.config import ClusterConfig

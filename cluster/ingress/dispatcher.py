@@ -13,10 +13,6 @@ from weakref import WeakValueDictionary
 
 from ray.serve.handle import DeploymentHandle
 
-from actors.index import IndexAddress, open_index
-from actors.meter import Reading, Ticket
-from actors.peers import PeerFetch
-from actors.replica import Greeting
 from actors.requests import (
     BeamRequest,
     CachePolicy,
@@ -30,23 +26,27 @@ from actors.requests import (
     Update,
     prompt_tokens,
 )
-from actors.tracing import REQUEST_ID
+from actors.serve.index import IndexAddress, open_index
+from actors.serve.meter import Reading, Ticket
+from actors.serve.peers import PeerFetch
+from actors.serve.pinning import CALL_ERRORS, PinnedHandle
+from actors.serve.replica import Greeting
+from actors.serve.tracing import REQUEST_ID
 from cluster.config import ClusterConfig
 from cluster.ingress.failover import Progress
 from cluster.ingress.member import POLL_S, Member
 from cluster.ingress.prompts import RoutedPrompt
 from cluster.ingress.purging import ClusterPurger
-from cluster.ingress.roster import Answers, Roster
+from cluster.ingress.replica_set import Answers, Roster
 from kvcache.events import CacheEvent, PageRecord
 from kvcache.keys import Chain, Scope
 from kvcache.tiers import Tier
-from router.follower import Follower
 from router.index.contract import IndexStore
+from router.index.follower import Follower
+from router.index.mirror import Mirror
+from router.index.records import LEASE_S
 from router.layout import PageLayout
-from router.mirror import Mirror
-from router.pinning import CALL_ERRORS, PinnedHandle
 from router.policy import Candidates, Route, Router
-from router.records import LEASE_S
 
 logger = logging.getLogger(__name__)
 

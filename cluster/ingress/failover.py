@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from actors.replica import Greeting
 from actors.requests import BeamRequest, GenerateRequest, Request, ScoreRequest, UnavailableError, Update
+from actors.serve.replica import Greeting
 
 
 class Progress:

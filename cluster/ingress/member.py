@@ -6,9 +6,9 @@ from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing, suppress
 from typing import Any, Literal, TypeVar
 
-from actors.replica import Greeting
 from actors.requests import UnavailableError
-from router.pinning import CALL_ERRORS, PinnedHandle
+from actors.serve.pinning import CALL_ERRORS, PinnedHandle
+from actors.serve.replica import Greeting
 
 logger = logging.getLogger(__name__)
 

@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from actors.requests import UnavailableError
-from cluster.ingress.roster import Answers, Roster
+from cluster.ingress.replica_set import Answers, Roster
 from kvcache.keys import Scope
 from kvcache.purges import Purge
 from router.index.contract import IndexStore
-from router.outage import CALL_TIMEOUT_S
+from router.index.outage import CALL_TIMEOUT_S
 
 _GATHER_S = 0.05  # A write to the index takes its whole record apart, so a flood of purges shares them.
 

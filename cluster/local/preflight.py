@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from actors.config import EngineConfig
-from actors.importing import long_lived
+from actors.worker.importing import long_lived
 from cluster.local.processes import StartError
 
 

@@ -11,7 +11,7 @@ from prometheus_client.core import HistogramMetricFamily as Buckets
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
-from actors.meter import BUCKETS_S, Histogram, Reading
+from actors.serve.meter import BUCKETS_S, Histogram, Reading
 
 _BOUNDS = [*map(str, BUCKETS_S), "+Inf"]
 

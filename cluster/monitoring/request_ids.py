@@ -7,7 +7,7 @@ import uuid
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from actors.tracing import REQUEST_ID, log_request_ids
+from actors.serve.tracing import REQUEST_ID, log_request_ids
 
 logger = logging.getLogger(__name__)
 

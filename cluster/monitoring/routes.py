@@ -7,7 +7,7 @@ from fastapi import APIRouter, Depends
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
-from actors.meter import Reading
+from actors.serve.meter import Reading
 from cluster.api.transport import json_response
 from cluster.config import ClusterConfig
 from cluster.monitoring.metrics import exposition

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from actors.meter import BUCKETS_S, Reading
+from actors.serve.meter import BUCKETS_S, Reading
 from cluster.api.settings import Tenant
 
 

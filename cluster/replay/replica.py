@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Literal, TypeVar
 
 from kvcache import Chain, KvCacheConfig, KvCacheManager, LayerGroup, Lease, Tier, plan_memory
-from kvcache.errands import Errand
+from kvcache.copies import PageHeader, Transfer
 from kvcache.keys import Key
-from kvcache.transfers import PageHeader, Transfer
-from router.ledger import Ledger
-from router.outbox import Outbox
+from kvcache.transfer.tasks import Errand
+from router.index.outbox import Outbox
+from router.index.state import Ledger
 from router.policy import Policy, Route
 from router.status import ReplicaStatus, Speeds, TierUsage
 

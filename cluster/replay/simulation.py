@@ -7,10 +7,10 @@ from math import inf
 from cluster.replay.replica import Job, Setup, SimulatedReplica
 from cluster.replay.trace import TraceRequest
 from kvcache import Chain, namespace_key
-from router.follower import POLL_S
+from router.index.follower import POLL_S
+from router.index.mirror import Mirror
+from router.index.state import Ledger
 from router.layout import PageLayout
-from router.ledger import Ledger
-from router.mirror import Mirror
 from router.policy import Candidates, Router
 
 _ROOT = namespace_key("replay")

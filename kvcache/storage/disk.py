@@ -6,9 +6,9 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
-from kvcache.quota import MemoryPlan, file_bytes
+from kvcache.copies import PageHeader
+from kvcache.memory_plan import MemoryPlan, file_bytes
 from kvcache.storage.files import PageFiles, every_file, files_in, model_folder_name
-from kvcache.transfers import PageHeader
 
 
 def _lock_folder(root: Path, fingerprint: str) -> tuple[Path, int]:

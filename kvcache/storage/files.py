@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from kvcache.copies import PageHeader
 from kvcache.keys import Key, Scope, digest
-from kvcache.quota import DISK_HEADER_BYTES
+from kvcache.memory_plan import DISK_HEADER_BYTES
 from kvcache.storage import pagefile
 from kvcache.storage.pagefile import DamagedPageError, Head
-from kvcache.transfers import PageHeader
 
 MODEL_FOLDERS = "v[0-9]*-" + "[0-9a-f]" * 32
 _FILES = ("??/*.page", "??/*.part")

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from kvcache.quota import MemoryPlan
+from kvcache.copies import Copy
+from kvcache.memory_plan import MemoryPlan
 from kvcache.tiers import Tier
-from kvcache.transfers import Copy
 
 Bytes = torch.Tensor | memoryview
 

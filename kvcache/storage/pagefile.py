@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from xxhash import xxh3_64_digest, xxh3_128_digest
 
+from kvcache.copies import PageHeader
 from kvcache.keys import Key, Owner
-from kvcache.quota import DISK_HEADER_BYTES
+from kvcache.memory_plan import DISK_HEADER_BYTES
 from kvcache.retention import MAX_PRIORITY, Retention
-from kvcache.transfers import PageHeader
 
 FORMAT_VERSION = 1
 RETENTION_OFFSET = 512  # A sector of its own, so that rewriting it cannot tear the rest.

@@ -13,7 +13,7 @@ from pathlib import Path
 from kvcache.purges import ACCEPTED_HEADER, HEADER, Purge, PurgeLog
 from kvcache.storage.disk import DiskFolder, is_held
 from kvcache.storage.files import delete_pages, every_file, sync_deletions, sync_folder, write_synced
-from kvcache.storage.lane import Lane
+from kvcache.storage.io_threads import Lane
 
 logger = logging.getLogger(__name__)
 

@@ -13,13 +13,13 @@ from pydantic import Field
 
 from kvcache.config import Settings, Size
 from kvcache.connector import Layout, NewPages, PageRef, Wanted
+from kvcache.copies import PageHeader
 from kvcache.groups import HeldBlocks, common_prefix
 from kvcache.keys import Scope
 from kvcache.retention import DEFAULT_PRIORITY, Priority, Retention
-from kvcache.storage.lane import Lane
+from kvcache.storage.io_threads import Lane
 from kvcache.storage.memory import DeviceCopier
 from kvcache.storage.volume import Volume
-from kvcache.transfers import PageHeader
 
 _MOST_UNWRITTEN_BYTES = 512 << 20
 _MOST_QUEUED_CALLS = 1024

@@ -9,14 +9,14 @@ from functools import partial
 import torch
 
 from kvcache.config import KvCacheConfig
+from kvcache.copies import Copy, PageHeader, Transfer
 from kvcache.keys import Key
-from kvcache.quota import MemoryPlan
+from kvcache.memory_plan import MemoryPlan
 from kvcache.storage.disk import DiskFolder
-from kvcache.storage.lane import Lane
+from kvcache.storage.io_threads import Lane
 from kvcache.storage.memory import PageMemory
 from kvcache.storage.purge_records import PurgeRecords
 from kvcache.tiers import Tier
-from kvcache.transfers import Copy, PageHeader, Transfer
 
 _READERS = 2
 _SPEED_MEMORY = 0.8

@@ -8,13 +8,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from kvcache.copies import PageHeader
 from kvcache.keys import Key, Scope
-from kvcache.quota import file_bytes
+from kvcache.memory_plan import file_bytes
 from kvcache.retention import Retention
 from kvcache.storage.files import MODEL_FOLDERS, PageFiles, delete_pages, every_file, files_in, sync_deletions
 from kvcache.storage.pagefile import DamagedPageError, Head
 from kvcache.storage.purge_marks import PurgeMarks
-from kvcache.transfers import PageHeader
 
 _SWEEPS_PER_FILL = 16
 _RETRY_S = 10.0  # A folder that is full of dearer pages is not counted again for every cheap one.

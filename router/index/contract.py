@@ -3,7 +3,7 @@
 from typing import Protocol
 
 from kvcache.purges import Purge
-from router.records import Batch, Member, PageEntry, PageId, Position, Receipt
+from router.index.records import Batch, Member, PageEntry, PageId, Position, Receipt
 
 
 class IndexStore(Protocol):

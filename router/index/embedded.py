@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable
 
 from kvcache.purges import STAMP_BYTES, Purge, PurgeLog
-from router.ledger import Ledger
-from router.records import LEASE_S, Batch, Member, PageEntry, PageId, Position, Receipt
+from router.index.records import LEASE_S, Batch, Member, PageEntry, PageId, Position, Receipt
+from router.index.state import Ledger
 
 
 class EmbeddedStore:

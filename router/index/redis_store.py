@@ -14,7 +14,7 @@ from redis.exceptions import ReadOnlyError
 from kvcache.purges import STAMP_BYTES, Purge, PurgeLog
 from kvcache.retention import DEFAULT_PRIORITY, Retention
 from kvcache.tiers import Tier
-from router.records import (
+from router.index.records import (
     BATCH_ITEMS,
     LEASE_S,
     LOG_BATCHES,

@@ -7,7 +7,7 @@ import pytest
 
 from actors.requests import UnavailableError
 from cluster.ingress.purging import ClusterPurger
-from cluster.ingress.roster import Answers
+from cluster.ingress.replica_set import Answers
 from kvcache.keys import Scope
 from router.index.embedded import EmbeddedStore
 

@@ -6,7 +6,7 @@ import pytest
 
 from kvcache.retention import Retention
 from kvcache.tiers import Tier
-from router.records import BATCH_ITEMS, LOG_BATCHES, REMOVED, Batch, pack_move, unpack_moves
+from router.index.records import BATCH_ITEMS, LOG_BATCHES, REMOVED, Batch, pack_move, unpack_moves
 from tests.index.writers import Writer, claim, computed, hold, page, release, seed
 
 P, Q = page("p"), page("q")

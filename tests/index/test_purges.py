@@ -10,8 +10,8 @@ from cluster.local.processes import RedisProcess
 from kvcache.keys import Scope, tenant_key
 from kvcache.purges import Purge
 from router.index.embedded import EmbeddedStore
+from router.index.purges import PurgeSync
 from router.index.redis_store import RedisStore
-from router.purges import PurgeSync
 from tests.model.checkpoints import tiny_llama
 
 PURGE = Purge(Scope(tenant_key("a")), 1.0)

@@ -15,8 +15,8 @@ from cluster.local.processes import RedisProcess, free_port
 from kvcache.keys import KEY_BYTES, Scope
 from kvcache.purges import Purge
 from router.index.embedded import EmbeddedStore
+from router.index.records import BATCH_ITEMS, COMPUTED, LOG_BATCHES, REMOVED
 from router.index.redis_store import RedisStore
-from router.records import BATCH_ITEMS, COMPUTED, LOG_BATCHES, REMOVED
 from tests.index.writers import Writer, claim, computed, hold, page, release, seed
 
 PURGE = Purge(Scope(b"t" * KEY_BYTES), 1.0)

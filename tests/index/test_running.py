@@ -9,12 +9,12 @@ import pytest
 import redis
 
 from cluster.local.processes import RedisProcess
-from router.follower import Follower
 from router.index.embedded import EmbeddedStore
+from router.index.follower import Follower
+from router.index.mirror import Mirror
+from router.index.publisher import Publisher
+from router.index.records import page_id
 from router.index.redis_store import RedisStore
-from router.mirror import Mirror
-from router.publisher import Publisher
-from router.records import page_id
 from tests.sim.cluster_parts import chain_of, compute, new_cache, retained, status
 
 PROMPT, OTHER = chain_of(range(8)), chain_of(range(100, 108))

@@ -14,11 +14,11 @@ from actors.engine.startup import Placement
 from actors.requests import CachePolicy
 from cluster.local.processes import RedisProcess
 from kvcache import Tier
-from router.follower import Follower
+from router.index.follower import Follower
+from router.index.mirror import Mirror
+from router.index.purges import PurgeSync
+from router.index.records import page_id
 from router.index.redis_store import RedisStore
-from router.mirror import Mirror
-from router.purges import PurgeSync
-from router.records import page_id
 from tests.index.stored.scenario import KV_CACHE, PROMPT, PURGE, REPLICA, SCOPE, ask, fixed_model
 
 STORED = Path(__file__).parent / "stored" / "a3444b0"

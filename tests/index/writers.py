@@ -1,7 +1,7 @@
 """Speaks to a store as a replica would, one batch at a time."""
 
 from kvcache.keys import digest
-from router.records import COMPUTED, Batch, Note, NoteKind, pack_move, page_id
+from router.index.records import COMPUTED, Batch, Note, NoteKind, pack_move, page_id
 
 
 def page(name, group=0):

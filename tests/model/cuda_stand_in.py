@@ -12,7 +12,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves
 
-from actors.ranks.mesh import Mesh
+from actors.distributed.mesh import Mesh
 
 FREE_BYTES = 1 << 30
 # What makes the host wait for a GPU, because it needs a value or a size.
@@ -93,5 +93,5 @@ def emulate_cuda(monkeypatch, calls):
         "graph_pool_handle": object,
     }.items():
         monkeypatch.setattr(torch.cuda, name, stand_in)
-    monkeypatch.setattr("actors.backends.cuda.current_device", lambda: torch.device("cpu"))
+    monkeypatch.setattr("actors.backends.cuda.backend.current_device", lambda: torch.device("cpu"))
     monkeypatch.setattr(Mesh, "sum", sum_as_kernel)

@@ -6,12 +6,12 @@ import torch
 
 from actors.config import EngineConfig
 from actors.models.locating import open_checkpoint
-from actors.runner import ModelRunner
 from actors.step import Labels, Span, Step
+from actors.worker.runner import ModelRunner
 from kvcache import MemoryPlan, Tier
+from kvcache.copies import Copy, PageHeader
 from kvcache.groups import StateGroup, WindowGroup, blocks_for
-from kvcache.quota import PoolPlan
-from kvcache.transfers import Copy, PageHeader
+from kvcache.memory_plan import PoolPlan
 from tests.model.thread_ranks import ThreadRank
 
 

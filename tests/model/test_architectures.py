@@ -8,8 +8,8 @@ from transformers import AutoConfig, AutoTokenizer, Gemma3Config, Gemma3ForCondi
 
 from actors.config import EngineConfig
 from actors.models.locating import open_checkpoint
-from actors.runner import ModelLayout, ModelRunner
 from actors.step import Labels, Packing, PageCopy, Span, Targets
+from actors.worker.runner import ModelLayout, ModelRunner
 from kvcache.groups import LayerGroup, StateGroup, WindowGroup
 from tests.model.backends import BACKENDS, GPU, REAL_TOLERANCE, TINY_TOLERANCE, assert_within, harness_on
 from tests.model.checkpoints import (

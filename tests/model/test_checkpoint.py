@@ -16,7 +16,7 @@ from actors.config import EngineConfig
 from actors.models.errors import ModelError
 from actors.models.generic import model as generic
 from actors.models.locating import open_checkpoint
-from actors.runner import ModelLayout, ModelRunner
+from actors.worker.runner import ModelLayout, ModelRunner
 from tests.model.backends import assert_within
 from tests.model.checkpoints import REAL_MODEL, reference_logits, tiny_architecture, tiny_llama
 from tests.model.harness import Harness

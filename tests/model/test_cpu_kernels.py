@@ -231,6 +231,6 @@ def test_without_a_compiler_torch_takes_over_and_says_so(
 
 def test_the_kernels_are_the_default_without_a_gpu(model, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr("actors.runner.usable_cpus", lambda: 3)
+    monkeypatch.setattr("actors.worker.runner.usable_cpus", lambda: 3)
     runners = [Harness(model, "auto", threads=threads).runner for threads in (None, 2, 64)]
     assert [runner._shard.ops._kernels.threads for runner in runners] == [3, 2, 3]

@@ -10,8 +10,8 @@ from actors.backends.batch import Kind
 from actors.config import EngineConfig
 from actors.models.errors import ModelError
 from actors.models.locating import open_checkpoint
-from actors.runner import ModelLayout, ModelRunner
 from actors.step import Labels, Packing, Span, Step
+from actors.worker.runner import ModelLayout, ModelRunner
 from tests.model.backends import GPU, assert_within, harness_on, needs_gpu
 from tests.model.checkpoints import reference_logits, tiny_llama
 from tests.model.cuda_stand_in import FREE_BYTES

@@ -6,10 +6,10 @@ import random
 import pytest
 import torch
 
-from actors.device_sampling import DeviceDraws
 from actors.requests import Sampling
-from actors.sampling import draw_tokens
 from actors.step import Draw
+from actors.worker.device_sampling import DeviceDraws
+from actors.worker.sampling import draw_tokens
 from tests.model.backends import GPU
 
 VOCAB_SIZE = 301

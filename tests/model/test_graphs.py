@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from actors.backends.graphs import bucket_sizes
+from actors.backends.cuda.graphs import bucket_sizes
 from actors.requests import Sampling
 from actors.step import Draw, Span, Step
 from kvcache import InsufficientQuotaError, KvCacheConfig, LayerGroup, Tier, plan_memory

@@ -135,7 +135,7 @@ def test_a_step_writes_only_its_own_tokens(harness):
 def test_prompt_logprobs_are_read_in_bounded_chunks(model, backend, check, monkeypatch):
     tokens = random_tokens(30)
     wanted = expected(model, tokens)
-    monkeypatch.setattr("actors.models.readout._LOGITS_BYTES", 7 * 4 * wanted.shape[1])
+    monkeypatch.setattr("actors.worker.readout._LOGITS_BYTES", 7 * 4 * wanted.shape[1])
     with harness_on(backend, model) as harness:
         draw = Draw(GREEDY, tokens, 30, logprobs=0)
         (result,) = harness.run(Span(tokens, 0, harness.tables(30), draw, Targets(tokens[1:], top=3)))

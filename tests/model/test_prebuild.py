@@ -1,9 +1,9 @@
 import torch
 
-from actors.backends.prebuild import prebuild_attention, prebuild_small_kernels
+from actors.backends.cuda.prebuild import prebuild_attention, prebuild_small_kernels
 from actors.config import EngineConfig
 from actors.models.locating import open_checkpoint
-from actors.runner import ModelRunner
+from actors.worker.runner import ModelRunner
 from tests.model.checkpoints import tiny_llama
 from tests.model.flashinfer_stand_in import emulate_gpu
 

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from actors import profiling
 from actors.step import PageCopy, Span
+from actors.worker import profiling
 from tests.model.checkpoints import tiny_llama
 from tests.model.harness import Harness
 

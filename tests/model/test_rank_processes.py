@@ -16,8 +16,8 @@ from actors import Engine
 from actors.config import EngineConfig
 from actors.engine.core import EngineCore
 from actors.engine.startup import Placement
-from actors.ranks.memory import SpreadMemory
 from actors.requests import CachePolicy, GenerateRequest, UnavailableError
+from actors.worker.ranks.memory import SpreadMemory
 from cluster.local.processes import is_alive
 from kvcache.storage.memory import PageMemory
 from tests.model.backends import REAL_TOLERANCE, assert_within, needs_gpu
@@ -105,8 +105,8 @@ def stuck():
 
 
 def test_a_follower_that_never_ends_loading_fails_the_start(model, monkeypatch, stuck):
-    monkeypatch.setattr("actors.ranks.hand.Shard", stuck)
-    monkeypatch.setattr("actors.ranks.crew._START_S", 1)
+    monkeypatch.setattr("actors.worker.ranks.rank_worker.Shard", stuck)
+    monkeypatch.setattr("actors.worker.ranks.executor._START_S", 1)
     config = EngineConfig(model=str(model), backend="cpu", tensor_parallel_size=2, step_timeout_s=2)
     with pytest.raises(UnavailableError, match="the ranks have not answered for 2 s"):
         EngineCore(config, Placement(launcher=ThreadRank))
@@ -134,7 +134,7 @@ def test_a_follower_that_cannot_start_says_why(model, monkeypatch, failing):
     def refuse(*arguments):
         raise MemoryError("there is no room")
 
-    monkeypatch.setattr(f"actors.ranks.hand.{failing}", refuse)
+    monkeypatch.setattr(f"actors.worker.ranks.rank_worker.{failing}", refuse)
     config = EngineConfig(model=str(model), backend="cpu", context_parallel_size=2)
     with pytest.raises(UnavailableError, match=r"rank 1 has failed \(MemoryError: there is no room\)"):
         EngineCore(config, Placement(launcher=ThreadRank))

@@ -10,9 +10,9 @@ import pytest
 
 from actors import Engine
 from actors.config import EngineConfig
-from actors.fetching import with_model_fetched
 from actors.models.errors import ModelError
 from actors.models.locating import open_checkpoint
+from actors.serve.fetching import with_model_fetched
 from tests.model.checkpoints import reference_greedy, tiny_llama
 from tests.model.hub_server import MODEL, HubServer
 

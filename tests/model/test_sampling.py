@@ -14,8 +14,8 @@ from transformers import (
 )
 
 from actors.requests import Sampling
-from actors.sampling import choose, draw_tokens
 from actors.step import Draw
+from actors.worker.sampling import choose, draw_tokens
 
 LOGITS = torch.tensor([0.3, 2.0, -1.0, 1.5, 0.0, 1.1, -0.4, 0.7])
 

@@ -2,7 +2,7 @@
 
 import threading
 
-from actors.ranks.follower import follow
+from actors.worker.ranks.follower import follow
 
 
 class ThreadRank:

@@ -9,7 +9,7 @@ import time
 import httpx
 import pytest
 
-from actors.options import CacheOptions
+from actors.frontend.options import CacheOptions
 from cluster.api.app import ENDPOINTS
 
 TOKENS_PER_BLOCK = 16

@@ -9,8 +9,6 @@ import pytest
 
 from actors.engine.core import EngineCore
 from actors.engine.startup import Placement
-from actors.peers import PeerFetch, Peers
-from actors.replica import Greeting
 from actors.requests import (
     BeamRequest,
     CachePolicy,
@@ -20,14 +18,16 @@ from actors.requests import (
     Sampling,
     UnavailableError,
 )
+from actors.serve.peers import PeerFetch, Peers
+from actors.serve.replica import Greeting
 from cluster.config import ClusterConfig
 from cluster.ingress.dispatcher import Dispatcher
 from cluster.ingress.member import POLL_S
-from cluster.ingress.roster import Roster
+from cluster.ingress.replica_set import Roster
 from kvcache import KvCacheConfig
 from kvcache.keys import Chain, namespace_key
 from router.index.embedded import EmbeddedStore
-from router.publisher import Publisher
+from router.index.publisher import Publisher
 from tests.model.checkpoints import tiny_llama
 from tests.server.client import BLOCK, prompt
 

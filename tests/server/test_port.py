@@ -9,13 +9,13 @@ import httpx
 import pytest
 from starlette.responses import PlainTextResponse
 
-from actors.replica import Greeting
 from actors.requests import ModelInfo
+from actors.serve.replica import Greeting
 from cluster.config import ClusterConfig
 from cluster.ingress import port
 from cluster.ingress.dispatcher import Dispatcher
 from cluster.ingress.member import POLL_S
-from cluster.ingress.roster import Roster
+from cluster.ingress.replica_set import Roster
 from cluster.local.processes import free_port
 from router.index.embedded import EmbeddedStore
 

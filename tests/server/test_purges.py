@@ -14,10 +14,10 @@ import pytest
 
 from cluster.local.processes import end_processes
 from kvcache import Chain, namespace_key
+from kvcache.copies import PageHeader
 from kvcache.keys import Owner
 from kvcache.retention import Retention
 from kvcache.storage.files import PageFiles
-from kvcache.transfers import PageHeader
 from tests.index.stored.make import fixed_model, start
 from tests.model.storage.rig import page_files
 from tests.server.client import BLOCK, Client, eventually, prompt

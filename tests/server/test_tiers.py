@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 import psutil
 import pytest
 
-from kvcache.carrier import REST_S
+from kvcache.transfer.tracker import REST_S
 from tests.model.checkpoints import tiny_llama
 from tests.server.client import BLOCK, Client, at_once, eventually, prompt, retained
 

@@ -6,10 +6,10 @@ from collections import Counter
 import pytest
 
 from kvcache import Tier
-from router.ledger import Ledger
-from router.mirror import Match, Mirror
-from router.outbox import Outbox
-from router.records import page_id
+from router.index.mirror import Match, Mirror
+from router.index.outbox import Outbox
+from router.index.records import page_id
+from router.index.state import Ledger
 from tests.sim.cluster_parts import BLOCK, chain_of, compute, new_cache, retained, status
 
 _STATUS = status().encode()

@@ -5,8 +5,8 @@ from concurrent.futures import Future
 from actors.engine.purging import Purger
 from kvcache import Tier
 from kvcache.keys import PUBLIC_TENANT, Scope
-from kvcache.matching import pages_of
 from kvcache.purges import ACCEPTED_HEADER, HEADER, Purge, PurgeLog
+from kvcache.sequence.matching import pages_of
 
 
 class FakeRecords:

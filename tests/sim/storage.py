@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from kvcache import Tier
-from kvcache.transfers import Transfer
+from kvcache.copies import Transfer
 
 GARBAGE = (-1, -1)
 

@@ -5,8 +5,8 @@ from collections import Counter
 
 import pytest
 
-from router.ledger import Ledger
-from router.outbox import Outbox
+from router.index.outbox import Outbox
+from router.index.state import Ledger
 from tests.sim.cluster_world import World
 
 SEEDS = int(os.environ.get("SALTERN_CLUSTER_SEEDS", "40"))

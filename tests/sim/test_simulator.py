@@ -2,11 +2,11 @@ import pytest
 
 from actors.engine import purging
 from kvcache import KvCacheManager, keys
-from kvcache.lease import Lease
-from kvcache.ledger import Ledger
-from kvcache.offload import Offloader
 from kvcache.purges import PurgeLog
-from kvcache.tables import BlockTable
+from kvcache.sequence.block_tables import BlockTable
+from kvcache.sequence.lease import Lease
+from kvcache.state.page_store import Ledger
+from kvcache.transfer.offload import Offloader
 from tests.sim import simulator
 from tests.sim.simulator import simulate
 

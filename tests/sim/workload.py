@@ -14,7 +14,7 @@ from kvcache import (
     WindowGroup,
     plan_memory,
 )
-from kvcache.quota import file_bytes
+from kvcache.memory_plan import file_bytes
 from tests.sim.model import VOCAB, Oracle, choose, logprob, reading
 
 

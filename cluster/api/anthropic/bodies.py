@@ -4,10 +4,10 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
-from actors.options import CacheControl, CacheOptions, GenerateOptions, Lenient
+from actors.frontend.messages import Chat, Message, TextPart, as_parts
+from actors.frontend.options import CacheControl, CacheOptions, GenerateOptions, Lenient
+from actors.frontend.tools import CalledFunction, Function, PastCall, Tool, ToolChoice, ToolName
 from actors.requests import InvalidRequestError
-from actors.text.messages import Chat, Message, TextPart, as_parts
-from actors.text.tools import CalledFunction, Function, PastCall, Tool, ToolChoice, ToolName
 from cluster.api.endpoint import Body
 
 Texts = Annotated[

@@ -5,9 +5,9 @@ from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 from typing import Any
 
-from actors.text.conversation import Conversation
-from actors.text.replies import Choice, ToolCall, Usage
-from actors.text.tools import json_object
+from actors.frontend.conversation import Conversation
+from actors.frontend.replies import Choice, ToolCall, Usage
+from actors.frontend.tools import json_object
 from cluster.api.anthropic.bodies import MessagesBody
 from cluster.api.endpoint import cache_fields
 from cluster.api.transport import event

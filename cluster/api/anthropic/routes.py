@@ -2,8 +2,8 @@
 
 from starlette.responses import Response
 
+from actors.frontend.conversation import Conversation
 from actors.requests import InvalidRequestError
-from actors.text.conversation import Conversation
 from cluster.api.anthropic.bodies import CountTokensBody, MessagesBody
 from cluster.api.anthropic.replies import MessageWriter
 from cluster.api.endpoint import Call

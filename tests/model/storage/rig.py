@@ -7,7 +7,7 @@ import torch
 from kvcache import KvCacheConfig, KvCacheManager, PageLostError, plan_memory
 from kvcache.connector import Layout
 from kvcache.keys import Owner
-from kvcache.quota import file_bytes
+from kvcache.memory_plan import file_bytes
 from kvcache.storage import TieredStorage
 from tests.unit.cache.harness import Harness, LayerGroup
 

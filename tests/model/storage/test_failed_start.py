@@ -62,7 +62,7 @@ def fail(*_, **__):
     [
         "actors.engine.startup.ModelRunner",
         "kvcache.storage.tiered.PurgeRecords",
-        "actors.runner.ModelRunner.attach",
+        "actors.worker.runner.ModelRunner.attach",
         "kvcache.storage.shared_folder.Volume",
         "actors.engine.startup._time_steps",
         "actors.engine.core.EngineLoop.start",

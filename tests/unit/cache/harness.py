@@ -12,7 +12,7 @@ from kvcache import (
     TokenRangeRetentionConfig,
     namespace_key,
 )
-from kvcache.quota import MemoryPlan, PoolPlan
+from kvcache.memory_plan import MemoryPlan, PoolPlan
 from tests.sim.storage import FakeStorage
 
 FULL = LayerGroup("full", 8)

@@ -2,7 +2,7 @@ import ast
 from pathlib import Path
 
 import kvcache
-from kvcache.ledger import Ledger
+from kvcache.state.page_store import Ledger
 
 STATE = {"tier", "slot", "disk_slot", "busy", "lost", "published", "partial", "parked", "locks", "key"}
 

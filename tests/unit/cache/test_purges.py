@@ -2,8 +2,8 @@ import pytest
 
 from kvcache import StateGroup, Tier, WindowGroup, purges
 from kvcache.keys import Owner, Scope, tenant_key
-from kvcache.ledger import Ledger
 from kvcache.purges import Purge, PurgeLog
+from kvcache.state.page_store import Ledger
 from tests.unit.cache.harness import FULL, Harness, at, run_of
 
 A, B = b"a" * 16, b"b" * 16

@@ -1,7 +1,7 @@
 import pytest
 
 from kvcache import LayerGroup, PageLostError, Tier
-from kvcache.carrier import REST_S
+from kvcache.transfer.tracker import REST_S
 from tests.unit.cache.harness import FULL, Harness, at, keep, run_of
 
 A, B, C = run_of(1), run_of(1, 100), run_of(1, 200)

@@ -1,8 +1,8 @@
 import pytest
 
-from actors.coalescing import coalesced
-from actors.replica import Greeting
 from actors.requests import CacheReport, GenerateRequest, ModelInfo, UnavailableError, Update
+from actors.serve.coalescing import coalesced
+from actors.serve.replica import Greeting
 from cluster.ingress.failover import Progress
 
 REPLICA = Greeting(ModelInfo("", 16, (), 9, 100, frozenset(), {}), 1, 1, "model", None)

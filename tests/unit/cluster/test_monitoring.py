@@ -6,8 +6,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from starlette.responses import Response
 
-from actors.meter import Meter, Reading, Ticket, Totals
 from actors.requests import CachePolicy, CacheReport, GenerateRequest, Update
+from actors.serve.meter import Meter, Reading, Ticket, Totals
 from cluster.monitoring.metrics import exposition
 from cluster.monitoring.request_ids import RequestIds
 from kvcache.manager import Census

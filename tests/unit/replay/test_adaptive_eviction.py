@@ -5,8 +5,8 @@ import random
 import pytest
 
 from kvcache import Chain
-from kvcache.adaptive import ReuseModel
-from kvcache.hazard import Hazards
+from kvcache.eviction.adaptive import ReuseModel
+from kvcache.eviction.hazard import Hazards
 from tests.sim.cluster_parts import BLOCK, chain_of, compute, new_cache, retained
 from tests.unit.replay.traces import agents, chats, documents, fashions, recency
 
@@ -27,7 +27,9 @@ def serve(cache, trace):
     [(chats, 0.05), (documents, 0.02), (agents, -0.02), (fashions, -0.02), (recency, -0.02)],
 )
 def test_it_gains_where_history_tells_and_loses_little_where_it_does_not(shape, least_gain, monkeypatch):
-    monkeypatch.setattr("kvcache.adaptive._LANDMARK_TOKENS", BLOCK)  # As with a trace's large blocks.
+    monkeypatch.setattr(
+        "kvcache.eviction.adaptive._LANDMARK_TOKENS", BLOCK
+    )  # As with a trace's large blocks.
     adaptive, lru = (serve(new_cache("", 250, eviction=each), shape(700)) for each in ("adaptive", "lru"))
     assert lru > 0.1
     assert adaptive - lru > least_gain
@@ -61,7 +63,7 @@ def test_a_page_is_worth_most_just_before_its_kind_returns_and_nothing_after():
 
 
 def test_small_blocks_are_sampled_and_the_record_is_bounded(monkeypatch):
-    monkeypatch.setattr("kvcache.adaptive._LEAST_LANDMARKS", 100)
+    monkeypatch.setattr("kvcache.eviction.adaptive._LEAST_LANDMARKS", 100)
     model, sizes = ReuseModel(slots=10, tokens_per_block=16), []
     for number in range(50):
         model.release(Chain(bytes([number]), 16, [0] * 1024).keys, 0, number, number)

@@ -1,10 +1,10 @@
 """A router over a mirror that the test fills by hand."""
 
 from kvcache import Chain, Tier, namespace_key
+from router.index.mirror import Mirror
+from router.index.records import Member, Position, pack_move, page_id
 from router.layout import PageLayout
-from router.mirror import Mirror
 from router.policy import Candidates, Router
-from router.records import Member, Position, pack_move, page_id
 from tests.sim.cluster_parts import status
 
 SIZE = 16

@@ -2,8 +2,8 @@ import random
 from itertools import takewhile
 
 from kvcache import Tier
-from router.mirror import Match
-from router.records import REMOVED
+from router.index.mirror import Match
+from router.index.records import REMOVED
 from tests.sim.cluster_parts import status
 from tests.unit.router.kit import Ingress, keys_of
 

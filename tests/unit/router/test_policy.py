@@ -4,8 +4,8 @@ from collections import Counter, deque
 import pytest
 
 from kvcache import LayerGroup, StateGroup, Tier, WindowGroup
+from router.index.records import REMOVED
 from router.policy import Fetch
-from router.records import REMOVED
 from router.status import Speeds
 from tests.sim.cluster_parts import status
 from tests.unit.router.kit import Ingress, keys_of

@@ -7,9 +7,9 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 from transformers import TokenizersBackend
 
+from actors.frontend.prompts import Encoder
+from actors.frontend.tokenizer import Tokenizer
 from actors.requests import Beam, BeamRequest, CacheReport, ModelInfo, ScoreRequest, TokenLogprob, Update
-from actors.text.prompts import Encoder
-from actors.text.tokenizer import Tokenizer
 
 SPECIALS = ["<s>", "</s>", "<turn>"]
 BOS, EOS, TURN = range(3)

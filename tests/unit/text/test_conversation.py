@@ -4,14 +4,14 @@ from dataclasses import replace
 
 import pytest
 
-from actors import blocking
-from actors.options import GenerateOptions
+from actors.frontend import blocking
+from actors.frontend.conversation import Conversation
+from actors.frontend.messages import Chat
+from actors.frontend.options import GenerateOptions
+from actors.frontend.rerank import Reranker
+from actors.frontend.scoring import Scoring
+from actors.frontend.tokenizer import Tokenizer
 from actors.requests import CachePolicy, InvalidRequestError, QueueFullError
-from actors.text.conversation import Conversation
-from actors.text.messages import Chat
-from actors.text.rerank import Reranker
-from actors.text.scoring import Scoring
-from actors.text.tokenizer import Tokenizer
 from tests.unit.text.kit import BOS, EOS, TURN, Scripted, encoder, with_tool_template
 
 

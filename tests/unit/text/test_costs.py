@@ -13,11 +13,11 @@ import tokenizers
 from hypothesis import given, strategies
 from transformers import TokenizersBackend
 
+from actors.frontend import tokenizer as tokenizer_module
+from actors.frontend.allowance import Allowance
+from actors.frontend.prompts import Encoder
+from actors.frontend.tokenizer import Tokenizer
 from actors.requests import InvalidRequestError
-from actors.text import tokenizer as tokenizer_module
-from actors.text.allowance import Allowance
-from actors.text.prompts import Encoder
-from actors.text.tokenizer import Tokenizer
 from cluster.api import limits as limits_module
 from cluster.api.app import ENDPOINTS, create_app
 from cluster.api.serializing import Rows, dump, dump_pieces

@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from actors.text.detokenizer import Detokenizer
-from actors.text.stops import StopStrings
-from actors.text.tokenizer import Tokenizer
+from actors.frontend.detokenizer import Detokenizer
+from actors.frontend.stops import StopStrings
+from actors.frontend.tokenizer import Tokenizer
 from tests.unit.text.kit import EOS, byte_level, encoder, sentence_piece
 
 quick = settings(derandomize=True, max_examples=100, deadline=None, database=None)

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from actors.text.caching import cache_policy, written_tokens
-from actors.text.prompts import Encoder
-from actors.text.tokenizer import Tokenizer
+from actors.frontend.caching import cache_policy, written_tokens
+from actors.frontend.prompts import Encoder
+from actors.frontend.tokenizer import Tokenizer
 from cluster.api.anthropic.bodies import MessagesBody
 from cluster.api.chat import ChatBody
 from tests.unit.text.kit import encoder, with_tool_template

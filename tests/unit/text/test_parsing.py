@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from actors.text.parsing import ReplyParser
-from actors.text.replies import Choice
-from actors.text.shape import ReplyShape
-from actors.text.tools import Function
+from actors.frontend.parsing import ReplyParser
+from actors.frontend.replies import Choice
+from actors.frontend.shape import ReplyShape
+from actors.frontend.tools import Function
 
 TOOLS = (Function(name="f"), Function(name="g"))
 ARGUMENTS = {"a": ['}"</tool_call>\\', {"b": 1}]}

@@ -1,0 +1,209 @@
+"""One request for text: its choices, their text and finish reasons, and the usage."""
+
+import asyncio
+import secrets
+from collections import Counter, defaultdict
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from functools import partial
+
+from actors.frontend.allowance import TOKEN_BYTES
+from actors.frontend.caching import PolicyMaker, cache_policy, written_tokens
+from actors.frontend.echo import Echo
+from actors.frontend.grammars import reply_grammar
+from actors.frontend.merging import merge
+from actors.frontend.options import GenerateOptions
+from actors.frontend.prompts import Encoder, Prompt
+from actors.frontend.replies import Choice, Chunk, Reply, Usage, total_report
+from actors.frontend.transcript import Transcript
+from actors.requests import (
+    BeamRequest,
+    CacheReport,
+    GenerateRequest,
+    RequestFailedError,
+    TokenService,
+    Update,
+)
+
+# Enough to fill an engine's batch, and few enough that one large request does not fill its queue.
+CHOICES_AT_ONCE = 256
+_LOGPROB_BYTES = 128  # For a token's own, and for each alternative.
+
+
+class Conversation:
+    """Building one refuses a bad request and starts nothing. Run it once, by `stream` or by `reply`."""
+
+    def __init__(
+        self,
+        service: TokenService,
+        encoder: Encoder,
+        prompts: Sequence[Prompt],
+        options: GenerateOptions,
+        *,
+        policy: PolicyMaker = cache_policy,
+        default_max_tokens: int | None = None,
+    ) -> None:
+        info = encoder.info
+        options.check(info)
+        for prompt in prompts:
+            if len(prompt.tokens) >= info.max_seq_len and options.max_tokens != 0:
+                raise encoder.too_long(prompt.field, f"{len(prompt.tokens)}, leaving none for the reply")
+        self._grammar = reply_grammar(encoder.tokenizer, prompts[0].shape, options.response_format)
+        if self._grammar:
+            options.check_grammar(self._grammar.field)
+        self.prompts = prompts
+        self._budgets = [options.token_budget(len(each.tokens), info, default_max_tokens) for each in prompts]
+        self._service = service
+        self._encoder = encoder
+        self._allowance = encoder.allowance
+        self._options = options
+        self.policies = [policy(options, prompt) for prompt in prompts]
+        self._id = secrets.token_hex(8)
+        self._choices = len(prompts) * options.n
+        self._reports: dict[int, CacheReport] = {}  # By prompt.
+        self._written: dict[int, dict[float, int]] = {}  # By prompt.
+        self._echoes: defaultdict[int, asyncio.Future[Echo]] = defaultdict(asyncio.Future)  # By prompt.
+        self._completion_tokens = 0
+
+    @property
+    def most_tokens(self) -> int:
+        """How large the reply may get, counting each alternative among the logprobs as a token."""
+        options = self._options
+        echoed = sum(len(prompt.tokens) for prompt in self.prompts) if options.echo else 0
+        return (sum(self._budgets) + echoed) * options.n * (1 + (options.logprobs or 0))
+
+    async def stream(self) -> AsyncGenerator[Chunk, None]:
+        """The choices' pieces as they come. Closing the stream frees the work."""
+        if self._options.use_beam_search:
+            width = min(len(self.prompts), max(1, CHOICES_AT_ONCE // self._options.n))
+            pieces = merge(map(self._search, range(len(self.prompts))), width)
+        elif self._choices == 1:
+            pieces = self._run(0)
+        else:
+            pieces = merge(map(self._run, range(self._choices)), min(self._choices, CHOICES_AT_ONCE))
+        unfinished = self._choices
+        async with aclosing(pieces):
+            async for piece in pieces:
+                unfinished -= piece.finish_reason is not None
+                yield Chunk(piece, None if unfinished else self.usage())
+                self._allowance.release(self._size_bytes(piece))
+
+    async def reply(self) -> Reply:
+        choices = [Choice(index) for index in range(self._choices)]
+        async with aclosing(self.stream()) as chunks:
+            async for chunk in chunks:
+                self._allowance.hold(self._size_bytes(chunk.choice))
+                choices[chunk.choice.index].extend(chunk.choice)
+        return Reply(choices, self.usage())
+
+    async def _run(self, index: int) -> AsyncGenerator[Choice, None]:
+        prompt, choice = divmod(index, self._options.n)
+        transcript = Transcript(index, self.prompts[prompt], self._options, self._encoder.tokenizer)
+        # The first choice reads the prompt for all. Shielded, so that one's end does not cancel the future.
+        echo = await asyncio.shield(self._echoes[prompt]) if self._options.echo and choice else None
+        owes_echo = self._options.echo and not choice
+        async with aclosing(self._service.stream(self._request(prompt, choice))) as updates:
+            async for update in updates:
+                if update.report is not None:
+                    self._note(prompt, update.report)
+                if owes_echo:
+                    echo, owes_echo = await self._echo(prompt, update), False
+                    self._share(prompt, echo)
+                piece, echo = await self._read(transcript, update, echo), None
+                if piece.finish_reason:
+                    break
+                yield piece
+            else:
+                raise RequestFailedError("the engine ended the stream before the reply was complete")
+        # The engine is released first: after a stop string it would go on while the reader is slow.
+        self._completion_tokens += transcript.generated_tokens
+        yield piece
+
+    async def _search(self, prompt: int) -> AsyncGenerator[Choice, None]:
+        """The beams, whole and best first. None of their text is certain before the search ends."""
+        options = self._options
+        request = BeamRequest(
+            prompt=self.prompts[prompt].tokens,
+            max_tokens=self._budgets[prompt],
+            width=options.n,
+            length_penalty=options.length_penalty,
+            cache=self.policies[prompt],
+            stop_tokens=options.stop_tokens(self._encoder.info),
+            min_tokens=options.min_tokens,
+            logprobs=options.logprobs,
+        )
+        async with aclosing(self._service.stream(request)) as updates:
+            update = await anext(updates, Update())
+        if update.report is None or len(update.beams) != options.n:
+            raise RequestFailedError(f"the search found {len(update.beams)} of {options.n} beams")
+        self._note(prompt, update.report)
+        echo = await self._echo(prompt, update) if options.echo else None
+        for index, beam in enumerate(update.beams, prompt * options.n):
+            transcript = Transcript(index, self.prompts[prompt], options, self._encoder.tokenizer)
+            choice = await self._read(
+                transcript, Update(beam.tokens, beam.logprobs, finish=beam.finish), echo
+            )
+            self._completion_tokens += transcript.generated_tokens
+            yield choice
+
+    async def _echo(self, index: int, update: Update) -> Echo:
+        prompt, logprobs = (
+            self.prompts[index],
+            None if self._options.logprobs is None else update.prompt_logprobs,
+        )
+        work = partial(Echo.of, prompt, logprobs, self._encoder.tokenizer)
+        return await self._allowance.compute(len(prompt.tokens) * 4, work)
+
+    def _share(self, prompt: int, echo: Echo) -> None:
+        if self._options.n > 1:
+            self._allowance.hold(self._size_bytes(Choice(0, echo.text, logprobs=echo.logprobs)))
+            self._echoes[prompt].set_result(echo)
+
+    async def _read(self, transcript: Transcript, update: Update, echo: Echo | None) -> Choice:
+        # An update is long if it is a beam, or if its reader has fallen behind.
+        piece = await self._allowance.compute(len(update.tokens) * 4, partial(transcript.read, update, echo))
+        self._allowance.hold(self._size_bytes(piece))
+        return piece
+
+    def _size_bytes(self, piece: Choice) -> int:
+        logprobs = len(piece.logprobs) * (1 + (self._options.logprobs or 0))
+        chars = len(piece.text) + len(piece.reasoning)
+        return chars + len(piece.token_ids) * TOKEN_BYTES + logprobs * _LOGPROB_BYTES
+
+    def _request(self, prompt: int, choice: int) -> GenerateRequest:
+        options, info = self._options, self._encoder.info
+        # The choice that scores the prompt cannot take it from the cache, so it is no part of the family.
+        prompt_logprobs = options.logprobs if options.echo and not choice else None
+        return GenerateRequest(
+            prompt=self.prompts[prompt].tokens,
+            max_tokens=self._budgets[prompt],
+            sampling=options.sampling(info, choice),
+            cache=self.policies[prompt],
+            stop_tokens=options.stop_tokens(info),
+            min_tokens=options.min_tokens,
+            logprobs=options.logprobs,
+            prompt_logprobs=prompt_logprobs,
+            family=f"{self._id}-{prompt}" if options.n > 1 and prompt_logprobs is None else None,
+            grammar=self._grammar,
+            open_ended=options.max_tokens is None,
+        )
+
+    def _note(self, prompt: int, report: CacheReport) -> None:
+        # A prompt counts once, by the choice that computed it: the others only hit on that one's work.
+        known = self._reports.get(prompt)
+        if known is None or report.cached_tokens < known.cached_tokens:
+            self._reports[prompt] = report
+            tokens = len(self.prompts[prompt].tokens)
+            self._written[prompt] = written_tokens(self.policies[prompt], tokens, report.cached_tokens)
+
+    def usage(self) -> Usage:
+        """So far. A prompt's share is known from its first chunk on."""
+        written: Counter[float] = Counter()
+        for each in self._written.values():
+            written.update(each)
+        return Usage(
+            prompt_tokens=sum(len(prompt.tokens) for prompt in self.prompts),
+            completion_tokens=self._completion_tokens,
+            kv_cache=total_report([self._reports[prompt] for prompt in sorted(self._reports)]),
+            written_tokens=dict(written),
+        )

@@ -1,0 +1,30 @@
+"""Tokens to text, one token at a time."""
+
+import codecs
+from collections.abc import Iterable
+
+from actors.frontend.tokenizer import Tokenizer
+
+_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+
+
+class Detokenizer:
+    """Holds back the bytes of an unfinished character. The cost of a token does not grow with the text."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, *, skip_special_tokens: bool = True, kept: Iterable[str] = ()
+    ) -> None:
+        """`kept` are never skipped, even if they are special tokens."""
+        self._tokenizer = tokenizer
+        self._skipped = tokenizer.special_tokens if skip_special_tokens else frozenset()
+        self._kept = set(map(tokenizer.added_tokens.get, kept))
+        self._decoder = _Utf8Decoder(errors="replace")
+
+    def push(self, token: int) -> str:
+        if token in self._skipped and token not in self._kept:
+            return ""
+        return self._decoder.decode(self._tokenizer.token_bytes(token))
+
+    def flush(self) -> str:
+        """At the end of the text: U+FFFD, if its last character was cut short."""
+        return self._decoder.decode(b"", final=True)

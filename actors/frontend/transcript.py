@@ -1,0 +1,69 @@
+"""One choice's text, as its tokens arrive."""
+
+from actors.frontend.detokenizer import Detokenizer
+from actors.frontend.echo import Echo
+from actors.frontend.options import GenerateOptions
+from actors.frontend.parsing import ReplyParser
+from actors.frontend.prompts import Prompt
+from actors.frontend.replies import Choice, Logprob
+from actors.frontend.shape import THINK_CLOSE, THINK_OPEN
+from actors.frontend.stops import StopStrings
+from actors.frontend.tokenizer import Tokenizer
+from actors.frontend.tools import CALL_CLOSE, CALL_OPEN
+from actors.requests import Update
+from actors.threads import checkpoint
+
+
+class Transcript:
+    """Reads token by token, so that text and usage do not depend on how tokens were grouped into updates."""
+
+    def __init__(self, index: int, prompt: Prompt, options: GenerateOptions, tokenizer: Tokenizer) -> None:
+        self.generated_tokens = 0
+        self._index = index
+        self._options = options
+        tags = [CALL_OPEN, CALL_CLOSE] if prompt.shape.tools else []
+        tags += [] if prompt.shape.thinking == "never" else [THINK_OPEN, THINK_CLOSE]
+        self._detokenizer = Detokenizer(tokenizer, skip_special_tokens=options.skip_special_tokens, kept=tags)
+        self._parser = ReplyParser(prompt.shape)
+        self._stops = StopStrings(options.stop, include=options.include_stop_str_in_output)
+        self._chars = 0  # Decoded so far, including what is held back.
+
+    def read(self, update: Update, echo: Echo | None = None) -> Choice:
+        """What the update adds. Once that has a finish reason, the rest of the stream is not wanted."""
+        added = Choice(self._index)
+        if echo is not None:
+            added.text, added.logprobs, self._chars = echo.text, list(echo.logprobs), len(echo.text)
+        stop_position = len(update.tokens) - 1 if update.finish == "stop" else None
+        for position, token in enumerate(update.tokens):
+            checkpoint()
+            self.generated_tokens += 1
+            added.token_ids.append(token)
+            if update.logprobs:
+                added.logprobs.append(Logprob(*update.logprobs[position], self._chars))
+            if position == stop_position:
+                added.stop_reason = token if token in self._options.stop_token_ids else None
+            if position != stop_position or self._options.include_stop_str_in_output:
+                self._write(self._detokenizer.push(token), added)
+            if added.finish_reason:
+                return self._finish(added)
+        if update.finish:
+            added.finish_reason = update.finish
+            self._write(self._detokenizer.flush(), added)
+            self._finish(added)
+        return added
+
+    def _finish(self, added: Choice) -> Choice:
+        self._parser.push(self._stops.flush(), added, final=True)
+        if self._parser.calls and added.finish_reason == "stop" and not isinstance(added.stop_reason, str):
+            added.finish_reason = "tool_calls"
+        return added
+
+    def _write(self, piece: str, added: Choice) -> None:
+        self._chars += len(piece)
+        self._parser.push(
+            self._stops.push(piece, armed=self.generated_tokens > self._options.min_tokens), added
+        )
+        if self._stops.matched is not None:
+            added.finish_reason, added.stop_reason = "stop", self._stops.matched
+        elif self._parser.satisfied:
+            added.finish_reason = "stop"

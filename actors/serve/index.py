@@ -1,0 +1,57 @@
+"""How a process reaches the index: in Redis, or in a deployment that hosts the embedded store."""
+
+import os
+from typing import Any
+
+import ray
+from ray.serve.handle import DeploymentHandle
+
+from actors.serve.pinning import PinnedHandle
+from kvcache.purges import Purge
+from router.index.contract import IndexStore
+from router.index.records import Batch, Member, PageEntry, PageId, Position, Receipt
+from router.index.redis_store import RedisStore
+
+IndexAddress = str | DeploymentHandle[Any]  # A Redis URL, or the deployment.
+
+
+def open_index(address: IndexAddress, app_name: str) -> IndexStore:
+    if isinstance(address, str):
+        # The scope differs between Ray clusters and between applications, so that they can share a Redis.
+        scope = f"{ray.get_runtime_context().get_session_name()}/{app_name}"
+        # While an upgrade runs two clusters behind one address, a purge may arrive at either.
+        return RedisStore(address, scope, purge_scope=os.environ.get("SALTERN_PURGE_SCOPE"))
+    return _HostedStore(PinnedHandle(address))
+
+
+class _HostedStore:
+    """If the host dies, Serve starts an empty one, and the replicas fill it as they would a new Redis."""
+
+    def __init__(self, host: PinnedHandle) -> None:
+        self._host = host
+
+    async def publish(self, batch: Batch) -> Receipt:
+        receipt: Receipt = await self._host.call(None, "publish", batch)
+        return receipt
+
+    async def read(self, positions: dict[str, Position]) -> list[Member]:
+        members: list[Member] = await self._host.call(None, "read", positions)
+        return members
+
+    async def scan(self, replica: str, cursor: int) -> tuple[int, bytes]:
+        cursor, moves = await self._host.call(None, "scan", replica, cursor)
+        return cursor, moves
+
+    async def describe(self, pages: list[PageId]) -> list[PageEntry]:
+        entries: list[PageEntry] = await self._host.call(None, "describe", pages)
+        return entries
+
+    async def purges(self, new: list[Purge], stamp: bytes) -> tuple[bytes, list[Purge] | None]:
+        stamp, purges = await self._host.call(None, "purges", new, stamp)
+        return stamp, purges
+
+    async def leave(self, replica: str) -> None:
+        await self._host.call(None, "leave", replica)
+
+    async def close(self) -> None:
+        """Serve owns the connection."""

@@ -1,0 +1,244 @@
+"""One engine as a replica of Ray Serve. Importing this loads no torch, so that an ingress can name it."""
+
+import asyncio
+import gc
+import logging
+import math
+import time
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
+from dataclasses import asdict, replace
+from typing import Any, NamedTuple
+
+import ray
+from ray import serve
+
+from actors.config import EngineConfig
+from actors.requests import (
+    GenerateRequest,
+    InvalidRequestError,
+    ModelInfo,
+    QueueFullError,
+    Request,
+    RequestFailedError,
+    UnavailableError,
+    Update,
+)
+from actors.serve.coalescing import coalesced
+from actors.serve.fetching import with_model_fetched
+from actors.serve.index import IndexAddress, open_index
+from actors.serve.meter import Meter, Reading, Ticket, Totals
+from actors.serve.peers import PeerFetch, Peers
+from actors.serve.pinning import PinnedHandle, fewest_replicas
+from actors.serve.rank_actors import ActorRank
+from actors.serve.tracing import REQUEST_ID, log_request_ids
+from actors.worker.importing import long_lived
+from kvcache.events import CacheEvent, Changes, PageRecord, SharedRetention, Snapshot
+from kvcache.keys import Key
+from kvcache.manager import Census
+from kvcache.purges import Purge
+from kvcache.tiers import Tier
+from kvcache.transfer.tasks import PageBundle
+from router.index.publisher import Publisher
+from router.index.purges import PurgeSync
+from router.status import ReplicaStatus
+
+logger = logging.getLogger(__name__)
+
+# A message costs about a millisecond of processor time, so each stream sends less often as streams multiply.
+_GAP_PER_STREAM_S = 0.02
+_LONGEST_GAP_S = 0.2
+_BRIEF_WAIT_S = 1.0
+
+
+class Greeting(NamedTuple):
+    info: ModelInfo
+    replicas: int  # How many the deployment is meant to have.
+    max_batch_size: int
+    model: str
+    revision: str | None
+    has_served: bool = False
+
+
+class EventPage(NamedTuple):
+    epoch: str
+    seq: int
+    events: list[CacheEvent] | None  # None: some are gone.
+
+
+class Replica:
+    async def __init__(  # type: ignore[misc]
+        self, config: EngineConfig, index: IndexAddress, shares: dict[str, float], revision_is_required: bool
+    ) -> None:
+        with long_lived():
+            from actors.engine.core import EngineCore
+            from actors.engine.startup import Placement
+
+        log_request_ids()
+        self._config = config
+        config = await with_model_fetched(config, revision_is_required, weights=True)
+        context = serve.get_replica_context()
+        self._id: str = context.replica_id.unique_id
+        neighbours = _replicas_on_host(context.world_size, config.ranks)
+        self._engine = EngineCore(
+            config, Placement(self._id, neighbours, clustered=True, shares=shares, launcher=ActorRank)
+        )
+        self._tenants = list(shares or [""])
+        gc.freeze()  # Loading the model has imported more.
+        siblings = PinnedHandle(serve.get_deployment_handle(context.deployment, context.app_name))
+        self._peers = Peers(self._engine, siblings, self._id)
+        self._streams = 0
+        self._prompts: dict[str, list[int]] = {}
+        self._totals = Totals()
+        self._census = Census({}, {})
+        self._counting: asyncio.Task[None] | None = None
+        self._index = open_index(index, context.app_name)
+        self._purges = PurgeSync(self._index, self._engine.purger)
+        await self._purges.once()  # Until it succeeds, what was restored from disk is not served.
+        self._reconciling = asyncio.create_task(self._purges.run())
+        self._publishing = asyncio.create_task(Publisher(self._index, self._id, self).run())
+
+    async def __del__(self) -> None:
+        """Serve calls this once the last request has ended, and waits for it."""
+        if not hasattr(self, "_publishing") or self._publishing.done():
+            return
+        await self._peers.hand_over()
+        self._reconciling.cancel()
+        self._publishing.cancel()
+        await asyncio.gather(self._publishing, asyncio.to_thread(self._engine.close), return_exceptions=True)
+        await self._index.close()
+
+    async def check_health(self) -> None:
+        self._engine.check_health()
+
+    async def greet(self) -> Greeting:
+        if not self._totals.outcomes.total():  # A purge may have passed it over just before Serve listed it.
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._purges.once(), _BRIEF_WAIT_S)
+        engine, config = self._engine, self._config
+        replicas, has_served = serve.get_replica_context().world_size, self._totals.outcomes.total() > 0
+        return Greeting(
+            engine.info, replicas, engine.plan.max_batch_size, config.model, config.revision, has_served
+        )
+
+    async def fewest_replicas(self) -> int:
+        return fewest_replicas()
+
+    async def hold_prompt(self, name: str, tokens: list[int]) -> AsyncGenerator[bool, None]:
+        """Keep a prompt for the requests that name it, until this call is cancelled."""
+        self._prompts[name] = tokens
+        try:
+            yield True
+            await asyncio.Future()
+        finally:
+            del self._prompts[name]
+
+    async def stream(
+        self, request: Request, fetch: PeerFetch | None, ticket: Ticket, held_prompt: str | None
+    ) -> AsyncGenerator[Update | Exception, None]:
+        """A refusal travels as a value: Serve would log a raised one as a crash, and wrap it in its own."""
+        REQUEST_ID.set(ticket.request_id)
+        if held_prompt is not None and isinstance(request, GenerateRequest):
+            if held_prompt not in self._prompts:
+                yield UnavailableError("the call that held the prompt has failed")
+                return
+            request = replace(request, prompt=self._prompts[held_prompt])
+        meter = Meter(self._totals, request, ticket, time.monotonic())
+        self._streams += 1
+        try:
+            fetched = await self._peers.fetch(fetch) if fetch else range(0)
+            async with aclosing(self._engine.stream(request, fetched=fetched)) as updates:
+                async for update in coalesced(updates, self._gap_s):
+                    meter.record(ticket.explain(update), time.monotonic())
+                    yield update
+        except (InvalidRequestError, QueueFullError) as error:
+            meter.end("refused", time.monotonic())
+            yield error
+        except (RequestFailedError, UnavailableError) as error:
+            logger.warning("The request failed on replica %s: %s.", self._id, error)
+            meter.end("failed", time.monotonic())
+            yield error
+        finally:
+            meter.end("closed", time.monotonic())
+            self._streams -= 1
+
+    def _gap_s(self) -> float:
+        return min(_LONGEST_GAP_S, _GAP_PER_STREAM_S * self._streams)
+
+    async def describe(self) -> dict[str, Any]:
+        node = ray.get_runtime_context().get_node_id()
+        pids = self._engine.rank_pids
+        return {"id": self._id, "node": node, "pid": pids[0], "rank_pids": pids, **asdict(self.status())}
+
+    async def reading(self) -> Reading:
+        """A census waits for the end of a step. If that is long, the last one has to do."""
+        if self._counting is None or self._counting.done():
+            self._counting = asyncio.create_task(self._take_census())
+        await asyncio.wait([self._counting], timeout=_BRIEF_WAIT_S)
+        return Reading(self._id, self.status(), self._census, self._totals)
+
+    async def _take_census(self) -> None:
+        with suppress(UnavailableError):
+            self._census = await self._engine.ask(lambda cache: cache.census(self._tenants))
+
+    async def lookup(self, keys: list[Key]) -> list[PageRecord]:
+        return await self._engine.ask(lambda cache: cache.lookup(keys))
+
+    async def prefetch(self, keys: list[Key], tier: Tier) -> int:
+        return await self._engine.ask(lambda cache: cache.prefetch(keys, tier))
+
+    async def purge(self, purge: Purge) -> int:
+        return await self._engine.purger.purge(purge)
+
+    async def events(self, after_seq: int | None) -> EventPage:
+        """With None, only where the log stands now."""
+        engine = self._engine
+        if after_seq is None or after_seq == engine.event_seq:
+            return EventPage(engine.epoch, engine.event_seq, [])
+        events = await engine.ask(lambda cache: cache.events(after_seq))
+        if events is None:
+            return EventPage(engine.epoch, engine.event_seq, None)
+        return EventPage(engine.epoch, after_seq + len(events), events)
+
+    # For peers.
+
+    async def export_pages(self, keys: list[Key]) -> PageBundle:
+        return await self._peers.export(keys)
+
+    async def known_purges(self) -> list[Purge]:
+        return list(self._engine.purger.known())
+
+    async def inherit_pages(self, bundle: PageBundle) -> int:
+        return await self._engine.ask(lambda cache: cache.import_pages(bundle, urgent=False)) or 0
+
+    # For the publisher.
+
+    def status(self) -> ReplicaStatus:
+        status = self._engine.status
+        speeds = status.speeds
+        if peer_speed := self._peers.tokens_per_s:
+            speeds = replace(speeds, load_tokens_per_s=speeds.load_tokens_per_s | {"peer": peer_speed})
+        return replace(status, speeds=speeds, counters=status.counters | dict(self._peers.counters))
+
+    async def changes(self, after_seq: int) -> Changes | None:
+        return await self._engine.ask(lambda cache: cache.changes(after_seq))
+
+    async def snapshot(self) -> Snapshot:
+        return await self._engine.ask(lambda cache: cache.snapshot())
+
+    async def share_retention(self, verdicts: list[SharedRetention]) -> None:
+        await self._engine.ask(lambda cache: cache.share_retention(verdicts))
+
+
+def _replicas_on_host(replicas: int, ranks: int) -> int:
+    """How many will share this host's memory and processors, given that Serve spreads them evenly."""
+    nodes = [node for node in ray.nodes() if node["Alive"]]
+    context = ray.get_runtime_context()
+    resource = "GPU" if context.get_assigned_resources().get("GPU") else "CPU"
+    own_host = next(node["NodeManagerHostname"] for node in nodes if node["NodeID"] == context.get_node_id())
+    room = [(node["NodeManagerHostname"], node["Resources"].get(resource, 0) // ranks) for node in nodes]
+    here = sum(amount for host, amount in room if host == own_host)
+    if resource == "GPU":  # Scaling may fill every GPU later, and the first replica keeps what it takes.
+        return max(1, int(here) if len({host for host, _ in room}) > 1 else min(replicas, int(here)))
+    spread = math.ceil(replicas * here / max(1, sum(amount for _, amount in room)))
+    return max(1, min(spread, int(here)))  # The other hosts may not have joined yet.

@@ -1,0 +1,1 @@
+"""Runs a step on a device: the forward pass, and sampling."""

@@ -1,0 +1,162 @@
+"""One rank's part of a model on its device. For a rank that is alone, that is all of it."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from actors.backends.batch import Batch, Ints
+from actors.backends.cuda.backend import CudaBackend
+from actors.backends.interface import Matrix
+from actors.backends.staging import upload
+from actors.distributed.mesh import Mesh
+from actors.models.checkpoint import Checkpoint
+from actors.models.decoder import Decoder
+from actors.models.errors import ModelError
+from actors.models.layers import Head, look_up
+from actors.models.layout import ModelLayout
+from actors.models.weights import Weights
+from actors.step import PageCopy, Span
+from actors.worker.profiling import marked
+from actors.worker.selection import create_backend
+
+# Takes a method's name and arguments, and has the other ranks run it during the block.
+Together = Callable[..., AbstractContextManager[None]]
+
+
+class Shard:
+    """Only the leader decides anything. It passes on each call, so all ranks make them in the same order."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        layout: ModelLayout,
+        threads: int,
+        mesh: Mesh,
+        together: Together | None = None,
+    ) -> None:
+        self.layout = layout
+        self._pages: Sequence[Tensor] = ()
+        self._mesh = mesh
+        self._together: Together = together or (lambda *call: nullcontext())
+        self._hidden: Tensor | None = None  # Of the last step.
+        self.weights = Weights(checkpoint, layout.weight_dtype)
+        self.ops = create_backend(layout, threads)
+        try:
+            self._forward, self.head = self._load(checkpoint, threads)
+        except torch.OutOfMemoryError:
+            size = f"{layout.weight_bytes / 2**30:.1f} GiB on each GPU"
+            raise ModelError(
+                f"the weights of {checkpoint.name} ({size}) do not fit the GPU's free memory; "
+                "raise tensor_parallel_size"
+            ) from None
+
+    def attach(self, pages: Sequence[Tensor], graph_rows: int) -> None:
+        with self._together("attach", graph_rows):
+            self._attach(pages, graph_rows)
+
+    def attach_scratch(self, graph_rows: int) -> None:
+        """Two slots of each group on each rank, for a warm-up."""
+        assert not self._pages, "the warm-up replaces the attached pages"
+        with self._together("attach_scratch", graph_rows):
+            torch.cuda.empty_cache()
+            sizes = [group.page_bytes // self.layout.sharding.tensor for group in self.layout.groups]
+            pages = [torch.zeros(2, size, dtype=torch.uint8, device=self.ops.device) for size in sizes]
+            self._attach(pages, graph_rows)
+
+    def detach(self) -> None:
+        """Refuse steps until the next `attach`."""
+        self._pages = ()
+
+    def free_bytes(self) -> int:
+        """On the GPU that has the least. What torch's allocator holds does not count as free."""
+        with self._together("free_bytes"):
+            return self._mesh.least(int(torch.cuda.mem_get_info(self.ops.device)[0]), self.ops.device)
+
+    def batch(self, spans: Sequence[Span]) -> Batch:
+        """Kernels trust their indices, so a wrong one must stop here. Each rank checks its own slots."""
+        layout = self.layout
+        batch = Batch.of(spans, layout.rank_groups, layout.tokens_per_block, layout.sharding.deal)
+        _check_range("token", batch.tokens, layout.vocab_size)
+        for span in batch.spans:
+            for asked in span.targets, span.labels:
+                if asked is not None and asked.tokens:
+                    _check_range("token", np.array(asked.tokens, np.int32), layout.vocab_size)
+        _check_range("position", batch.positions, layout.context_tokens)
+        if not self._pages:
+            raise ValueError("no pages are attached")
+        tables = [*(table.slots for table in batch.tables), *batch.state_slots.values()]
+        for slots, pool in zip(tables, self._pages, strict=True):
+            _check_range("slot", slots, len(pool))
+        return batch
+
+    def copy(self, copies: Sequence[PageCopy]) -> None:
+        shard, shards = self.layout.sharding.deal
+        with self._together("copy", copies), marked("copy pages"):
+            for group, source, target in copies:
+                if target % shards == shard:
+                    # numpy wakes none of torch's threads, which would go on spinning beside the kernels' own.
+                    pool = self._pages[group]
+                    pages = pool.numpy() if pool.is_cpu else pool
+                    pages[target // shards] = pages[source // shards]
+
+    def forward(self, batch: Batch, tokens: Tensor) -> None:
+        self._hidden = None
+        with self._together("forward", batch.spans):
+            with marked("plan"):
+                self.ops.plan(batch)
+            if not self._mesh.alone and any(span.token_from is not None for span in batch.spans):
+                tokens = self._mesh.from_leader(tokens)
+            with marked("forward"):
+                self._hidden = self._forward(batch, tokens)
+
+    def logits(self, rows: Sequence[int]) -> Tensor:
+        """Of some rows of the last step. Only the leader gets the whole vocabulary."""
+        with self._together("logits", rows):
+            return self._mesh.to_leader(self.project(rows, self.head.matrix), self.layout.vocab_size)
+
+    def label_head(self, tokens: Sequence[int]) -> Matrix:
+        """The head's rows for a few tokens, to `project` with."""
+        with self._together("label_head", tokens):
+            return self.ops.pack(look_up(self.ops, self._mesh, self.head.matrix, self.indices(tokens)))
+
+    def project(self, rows: Sequence[int], head: Matrix) -> Tensor:
+        assert self._hidden is not None
+        return self.ops.linear(self._hidden.index_select(0, self.indices(rows)), head)
+
+    def indices(self, values: Sequence[int]) -> Tensor:
+        return upload(np.array(values, np.int32), self.ops.device)
+
+    def _load(self, checkpoint: Checkpoint, threads: int) -> tuple[Callable[[Batch, Tensor], Tensor], Head]:
+        layout = self.layout
+        if layout.architecture.variation is not None:
+            decoder = Decoder(layout.architecture, self.weights, self.ops, layout.context_tokens, self._mesh)
+            return decoder.forward, decoder.head
+        from actors.models.generic.model import GenericModel  # transformers' model code is slow to import.
+
+        self.weights.check_unquantized()
+        model = GenericModel(checkpoint, layout, self.ops, threads)
+        return model.forward, model.head
+
+    def _attach(self, pages: Sequence[Tensor], graph_rows: int) -> None:
+        layout = self.layout
+        pools = [
+            pool.view(group.page_dtype(layout.dtype)).view(
+                len(pool), *group.page_shape(layout.tokens_per_block)
+            )
+            for pool, group in zip(pages, layout.rank_groups, strict=True)
+        ]
+        self.ops.attach(pools)
+        self._pages = list(pages)
+        if graph_rows and layout.uses_graphs:
+            assert isinstance(self.ops, CudaBackend)
+            with torch.inference_mode():
+                self.ops.record_graphs(graph_rows, layout.context_tokens)
+            self._pages = [pool[:-1] for pool in pages]
+
+
+def _check_range(name: str, values: Ints, end: int) -> None:
+    if len(values) and (values.min() < 0 or values.max() >= end):
+        raise ValueError(f"a step has a {name} outside [0, {end})")

@@ -1,0 +1,59 @@
+"""What a follower does when the leader calls."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from actors.backends.staging import upload
+from actors.config import EngineConfig
+from actors.distributed.mesh import Mesh
+from actors.models.layout import ModelLayout
+from actors.models.locating import open_checkpoint
+from actors.step import Span
+from actors.worker.model_shard import Shard
+from actors.worker.ranks.channel import Channel
+from actors.worker.ranks.memory import copy_for_leader
+from kvcache import MemoryPlan
+from kvcache.storage.memory import PageMemory
+
+
+class Hand:
+    def __init__(self, config: EngineConfig, rank: int, threads: int) -> None:
+        checkpoint = open_checkpoint(config.model)
+        layout = ModelLayout.of(checkpoint, config, rank)
+        self._mesh = Mesh(layout.sharding)
+        self._shard = Shard(checkpoint, layout, threads, self._mesh)
+        self._memory: PageMemory
+
+    def serve_calls(self, channel: Channel) -> None:
+        shard = self._shard
+        methods: dict[str, Callable[..., Any]] = {
+            "connect": self._connect,
+            "attach_scratch": shard.attach_scratch,
+            "free_bytes": shard.free_bytes,
+            "attach": lambda graph_rows: shard.attach(self._memory.pages_with_scratch, graph_rows),
+            "copy": shard.copy,
+            "forward": self._forward,
+            "logits": shard.logits,
+            "label_head": shard.label_head,
+        }
+        with torch.inference_mode():
+            while True:
+                name, arguments = channel.receive()
+                methods[name](*arguments)
+
+    def serve_copies(self, channel: Channel) -> None:
+        plan: MemoryPlan = channel.receive()
+        self._memory = PageMemory(plan, self._shard.ops.device)
+        channel.send(None)
+        while True:
+            copy_for_leader(self._memory, plan, channel)
+
+    def _connect(self, folder: Path, timeout_s: float) -> None:
+        self._mesh.connect(folder, self._shard.ops.device, timeout_s)
+
+    def _forward(self, spans: Sequence[Span]) -> None:
+        batch = self._shard.batch(spans)
+        self._shard.forward(batch, upload(batch.tokens, self._shard.ops.device))

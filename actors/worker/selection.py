@@ -1,0 +1,47 @@
+"""Starts the backend that a layout names."""
+
+import logging
+
+import torch
+
+from actors.backends.cpu.backend import CpuBackend
+from actors.backends.cpu.build import BuildError
+from actors.backends.cpu.library import Kernels
+from actors.backends.cuda.backend import CudaBackend
+from actors.backends.interface import Backend
+from actors.backends.reference import ReferenceBackend
+from actors.models.errors import ModelError
+from actors.models.layout import ModelLayout
+
+logger = logging.getLogger(__name__)
+
+
+def create_backend(layout: ModelLayout, threads: int) -> Backend:
+    if layout.backend == "cuda":
+        return _create_cuda(layout)
+    if layout.backend == "cpu":
+        try:
+            replays = layout.sharding.ranks == 1
+            return CpuBackend(layout.rank_groups, layout.tokens_per_block, Kernels(threads), replays=replays)
+        except BuildError as error:
+            logger.warning("Using plain torch, which is several times slower than the CPU kernels: %s", error)
+    return ReferenceBackend(layout.rank_groups, layout.tokens_per_block, threads)
+
+
+def _create_cuda(layout: ModelLayout) -> Backend:
+    if not torch.cuda.is_available():
+        raise ModelError("the cuda backend needs a GPU, and torch finds none; set backend to auto or cpu")
+    try:
+        dealt = layout.sharding.context > 1
+        backend = CudaBackend(layout.rank_groups, layout.tokens_per_block, layout.dtype, dealt=dealt)
+    except ImportError as error:
+        raise ModelError(f"the cuda backend needs FlashInfer ({error}); install saltern[cuda]") from error
+    try:
+        backend.compile()
+    except (RuntimeError, OSError) as error:
+        logger.debug("FlashInfer's build failed", exc_info=True)
+        reason = str(error).partition("\n")[0]
+        raise ModelError(
+            f"FlashInfer cannot build its kernel ({reason}); it needs the CUDA toolkit, under CUDA_HOME"
+        ) from error
+    return backend

@@ -1,0 +1,1 @@
+"""One sequence's use of the cache: its prefix match, its lease and its block tables."""

@@ -1,0 +1,266 @@
+"""One sequence's hold on the cache, from its hit to its release."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Container, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from kvcache.copies import PageCopy
+from kvcache.keys import Chain, Scope
+from kvcache.retention import KvCacheRetentionConfig
+from kvcache.sequence.block_tables import BlockTable, Terms
+from kvcache.sequence.matching import Hit
+from kvcache.state.pool import Pool
+from kvcache.tiers import Tier
+from kvcache.transfer.load import Loader
+
+
+class PageLostError(RuntimeError):
+    """A lease cannot go on, because a page of it is gone. Release it and match again."""
+
+
+class LeaseOptions(NamedTuple):
+    retention: KvCacheRetentionConfig | None = None
+    prompt_tokens: int | None = None  # Where the retention's ranges end. None is the whole chain.
+    store: bool = True  # False: publish nothing.
+    tenant: str = ""  # Whose share the pages count towards, if not that of the chain's own tenant.
+    optional_groups: Collection[int] = ()  # These are reused if they are complete.
+    order: int | None = None  # The `order` of a lease that this one replaces, so that it is no new claim.
+
+
+@dataclass(slots=True)
+class Lessor:
+    """What all the leases of one cache share."""
+
+    loader: Loader
+    pools: list[Pool]  # Of the device.
+    max_util_for_resume: float
+    on_published: Callable[[Terms], None] | None = None
+    open: dict["Lease", None] = field(default_factory=dict)  # Ordered, so that a run can be repeated.
+    short: set["Lease"] = field(default_factory=set)  # The leases that are waiting for slots.
+
+    def stop_storing(self, scopes: Container[Scope]) -> None:
+        for lease in self.open:
+            lease._stop_storing(scopes)
+
+    def release_duplicates(self) -> int:
+        """Such pages count as room when a lease reserves, so they must give way when nothing else can."""
+        return sum(table.release_duplicates() for lease in self.open for table in lease._tables)
+
+    def may_start(self) -> bool:
+        return all(pool.in_use / pool.total <= self.max_util_for_resume for pool in self.pools)
+
+
+class Lease:
+    """Each step is `reserve`, `prepare` until it is true, `begin_step`, the computation, and `commit`.
+
+    Without a state group, a step may be reserved and begun while the one before it still computes, provided
+    that they compute in that order. Each then ends in its turn.
+    """
+
+    def __init__(self, lessor: Lessor, terms: Terms, tables: list[BlockTable], tokens: int) -> None:
+        self.computed = tokens  # The leading tokens whose state is in the pages.
+        self.running = False  # False while suspended, and after the release.
+        # By group, the device slot of each block, or -1 where a window has passed. A state is the first.
+        # They are good once `prepare` is true, and do not change between `begin_step` and `commit`.
+        self.page_tables = [table.slots for table in tables]
+        # A step that ends at or before this needs neither `reserve` nor `prepare`. Most decode steps do.
+        self.quiet_tokens = 0
+        self._lessor = lessor
+        self._terms = terms
+        self._tables = tables
+        self._recurrent = any(table.recurrent for table in tables)
+        self._began = (terms.ledger.now, tokens)
+        self._frozen_tables: tuple[tuple[int, ...], ...] | None = None
+        self._ready = False
+        self._broken = False
+        self._steps = 0  # Begun and not ended.
+        self._released = False
+
+    @property
+    def order(self) -> int:
+        """When its claims count as made. A lease that takes this one's place may be given the same."""
+        return self._terms.order
+
+    def reserve(self, tokens: int, later_tokens: int = 0, *, joins: bool = False) -> bool:
+        """Set aside device room to compute up to `tokens`, resuming if suspended. All or nothing.
+
+        Full-attention groups also set aside what it takes to reach `later_tokens`. A lease that `joins` a
+        request that is already running, as a beam does, is not held to `max_util_for_resume`.
+        """
+        assert not self._released
+        ledger, tables = self._terms.ledger, self._tables
+        lacking = [table.lacking(tokens, later_tokens) for table in tables]
+        if not self.running or any(lacking):
+            if not (self.running or joins or self._lessor.may_start()):
+                return False
+            wanted: Counter[Pool] = Counter()
+            for table, count in zip(tables, lacking, strict=True):
+                slots = table.wanted(count, resumes=not self.running)
+                wanted.update(dict(zip(ledger.device[table.index], slots, strict=True)))
+            if any(pool.in_use + count > pool.total for pool, count in wanted.items()):
+                return False
+        if not self.running:
+            self.running, self._ready = True, False
+            for table in tables:
+                ledger.lock(table.live())
+                ledger.lock([table.source] if table.source else [])
+        # Tables that lack nothing come last: a state takes a slot for its snapshot if one is left over.
+        for table, count in sorted(zip(tables, lacking, strict=True), key=lambda pair: not pair[1]):
+            table.grow(count)
+            if len(table.slots) != len(table.pages):
+                self._ready, self.quiet_tokens = False, 0
+        if self not in self._lessor.open:
+            self._lessor.open[self] = None
+            for table in tables:
+                table.start()
+        return True
+
+    def prepare(self) -> bool:
+        """Bring what was reserved onto the device. While this is false, call it again after `advance`."""
+        assert self.running
+        if self._ready:
+            return True
+        self._frozen_tables = None
+        away = [page for table in self._tables for page in table.unplaced()]
+        if self._broken or any(page.lost for page in away):
+            raise PageLostError("a cached page could not be read back")
+        if self._lessor.loader.raise_to(Tier.DEVICE, away):
+            self._lessor.short.discard(self)
+        elif not self._lessor.loader.busy and self._lessor.release_duplicates():
+            return self.prepare()
+        else:
+            self._lessor.short.add(self)
+        self._ready = not [page for table in self._tables for page in table.unplaced()]
+        return self._ready
+
+    def frozen_tables(self) -> Sequence[Sequence[int]]:
+        """`page_tables` as they are now, for a step to keep. They are copied only after a change."""
+        if self._frozen_tables is None:
+            self._frozen_tables = tuple(map(tuple, self.page_tables))
+        return self._frozen_tables
+
+    def priorities(self, group: int = 0, shard: int | None = None) -> list[int | None]:
+        """The priority of each block's page, or of one shard's blocks. None where a window has passed."""
+        if not 0 <= group < len(self._tables):
+            raise IndexError(f"layer group {group} does not exist; there are {len(self._tables)}")
+        priorities, shards = self._tables[group].priorities(), self._terms.ledger.shards
+        if shard is not None and not 0 <= shard < shards:
+            raise IndexError(f"shard {shard} does not exist; there are {shards}")
+        return priorities if shard is None else priorities[shard::shards]
+
+    def next_stop(self, tokens: int) -> int:
+        """Where a step that could run to `tokens` should end, so that a recurrent state can be kept."""
+        if self._recurrent and any(table.recurrent and table.publishes for table in self._tables):
+            return next((stop for stop in self._terms.landmarks if self.computed < stop < tokens), tokens)
+        return tokens
+
+    def begin_step(self) -> list[PageCopy]:
+        """Pin the slots until `commit` or `abort_step`. Returns the copies to make before computing."""
+        assert self._ready
+        self._steps += 1
+        assert self._steps == 1 or not self._recurrent
+        if self.quiet_tokens or self._steps > 1:
+            return []
+        return [copy for table in self._tables for copy in table.copies(self.computed)]
+
+    def commit(self, tokens: int) -> None:
+        """The chain's first `tokens` tokens have been computed: publish their whole blocks."""
+        if self.computed <= tokens <= self.quiet_tokens and not self._released:
+            self.computed = tokens
+            if self._steps:
+                self._steps -= 1
+            return
+        if not self.computed <= tokens <= len(self._terms.chain):
+            raise ValueError(f"can commit {self.computed} to {len(self._terms.chain)} tokens, not {tokens}")
+        assert (self._ready or self._steps) and not any(table.lacking(tokens, 0) for table in self._tables)
+        self.computed, self._terms.pinned, self._frozen_tables = tokens, self._steps > 1, None
+        for table in self._tables:
+            table.commit(tokens)
+        self.quiet_tokens = min(table.quiet_tokens(tokens) for table in self._tables) if self._ready else 0
+        self._announce()
+        self._end_step()
+
+    def abort_step(self) -> None:
+        """The step failed, and may have left anything in the private pages. Only `release` may follow."""
+        self._broken = True
+        self._end_step()
+
+    def discard_step(self) -> None:
+        """End a step that began before the release. What was committed before it is still kept."""
+        assert self._released
+        self._end_step()
+
+    def fork(self, chain: Chain, tokens: int) -> Hit | None:
+        """A hit on this lease's own pages, published or not, for a chain with the same first `tokens`.
+
+        None if a window or a state has moved on. A fork of a state must run no later than its parent.
+        """
+        assert tokens <= self.computed
+        if not self._ready or any(table.source for table in self._tables):
+            return None
+        found = [table.fork(tokens, self.computed) for table in self._tables]
+        return Hit(chain, tokens, found) if all(found) else None
+
+    def suspend(self) -> None:
+        """Let the cache move the pages to colder tiers. `reserve` resumes."""
+        assert self.running and not self._steps
+        for table in self._tables:
+            self._broken |= table.source is not None  # Nothing keeps a page that was only to be copied.
+            table.drop_source()
+            table.suspend()
+        self.running, self._ready, self.quiet_tokens = False, False, 0
+        self._lessor.short.discard(self)
+
+    def release(self) -> None:
+        """Give everything back. During a step, that happens when the last one ends."""
+        if not self._released:
+            self._released = True
+            if not self._steps and self in self._lessor.open:
+                self._close()
+
+    def _stop_storing(self, scopes: Container[Scope]) -> None:
+        if self._terms.owner.within(scopes):
+            for table in self._tables:
+                table.publishes = False
+
+    def _announce(self) -> None:
+        if self._terms.fresh and self._lessor.on_published:
+            self._lessor.on_published(self._terms)
+        self._terms.fresh.clear()
+
+    def _end_step(self) -> None:
+        if self._steps:
+            self._steps -= 1
+            if self._released and not self._steps:
+                self._close()
+
+    def _learn(self) -> None:
+        """Tell adaptive eviction how the blocks were used, and mark each page with its cohort."""
+        ledger, chain = self._terms.ledger, self._terms.chain
+        if ledger.reuse is None:
+            return
+        began_at, hit_tokens = self._began
+        stored = self.computed if any(table.publishes for table in self._tables) else hit_tokens
+        size = chain.tokens_per_block
+        cohorts = ledger.reuse.release(chain.keys[: stored // size], hit_tokens // size, began_at, ledger.now)
+        for cohort in cohorts:
+            end = None if cohort is cohorts[-1] else cohort.end  # The last takes the unfinished block too.
+            for table in self._tables:
+                for page in filter(None, table.pages[cohort.start : end]):
+                    page.cohort = cohort
+
+    def _close(self) -> None:
+        self._learn()
+        terms = self._terms
+        stored = terms.prompt_tokens <= self.computed and any(table.publishes for table in self._tables)
+        if stored and terms.prompt_tokens % terms.chain.tokens_per_block:
+            # No page has the key of a prompt's unfinished block, so its loss would leave no ghost.
+            holding = terms.ledger.holdings.of(terms.owner)
+            terms.ledger.ghosts.add(terms.chain.key_at(terms.prompt_tokens), holding)
+        for table in self._tables:
+            table.release(0 if self._broken else self.computed, self.running)
+        self._announce()
+        self._lessor.open.pop(self, None)
+        self.running, self._ready, self.quiet_tokens = False, False, 0
+        self._lessor.short.discard(self)

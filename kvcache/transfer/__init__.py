@@ -1,0 +1,1 @@
+"""Copies of pages between tiers, and to and from peers."""

@@ -1,0 +1,262 @@
+"""Work that no running request waits on in its step: prefetching, trading pages with peers, flushing.
+
+Each errand is a generator that the cache resumes whenever time advances, and that yields while it waits.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass, field
+from itertools import takewhile
+from typing import Generic, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvcache.copies import PageHeader
+from kvcache.eviction.queues import Ceiling
+from kvcache.keys import Key
+from kvcache.memory_plan import MemoryPlan
+from kvcache.page import NO_SLOT, Page
+from kvcache.retention import MAX_PRIORITY, Retention
+from kvcache.state.claims import Claims
+from kvcache.state.page_store import Ledger, header_of
+from kvcache.tiers import Tier
+from kvcache.transfer.load import Loader
+from kvcache.transfer.offload import Offloader
+from kvcache.transfer.tracker import Carrier, Move
+
+MAX_ERRANDS = 256
+MAX_BUNDLE_BYTES = 256 << 20
+_FLUSH_BYTES = 32 << 20
+_PATIENCE_S = 1.0  # How long an errand stands back for running requests that are waiting for slots.
+
+Result = TypeVar("Result")
+Steps = Generator[None, None, Result]
+# Writes pages into their slots, and gives the retention of each, or None where that failed.
+Fill = Callable[[list[PageHeader], list[Page]], Steps[list[Retention | None]]]
+
+
+@dataclass(slots=True)
+class Errand(Generic[Result]):
+    """`result` is None if there were too many errands to take this one."""
+
+    done: bool = False
+    result: Result | None = None
+
+
+@dataclass(slots=True)
+class PageBundle:
+    """Consecutive blocks on their way to a peer. `data` holds the pages' bytes in the headers' order."""
+
+    keys: list[Key] = field(default_factory=list)
+    headers: list[PageHeader] = field(default_factory=list)
+    data: NDArray[np.uint8] = field(default_factory=lambda: np.empty(0, np.uint8))
+    turns: int | None = None  # Of the conversation that these blocks end, for adaptive eviction.
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    @property
+    def nbytes(self) -> int:
+        return self.data.nbytes
+
+
+class Errands:
+    def __init__(
+        self,
+        plan: MemoryPlan,
+        ledger: Ledger,
+        claims: Claims,
+        carrier: Carrier,
+        offloader: Offloader,
+        loader: Loader,
+        slots_are_scarce: Callable[[], bool],
+    ) -> None:
+        self._plan = plan
+        self._ledger = ledger
+        self._claims = claims
+        self._carrier = carrier
+        self._offloader = offloader
+        self._loader = loader
+        self._slots_are_scarce = slots_are_scarce
+        self._open: list[Callable[[], bool]] = []
+
+    def __len__(self) -> int:
+        return len(self._open)
+
+    def add(self, steps: Steps[Result]) -> Errand[Result]:
+        errand: Errand[Result] = Errand(done=len(self._open) >= MAX_ERRANDS)
+
+        def resume() -> bool:
+            try:
+                next(steps)
+            except StopIteration as end:
+                errand.done, errand.result = True, end.value
+            return not errand.done
+
+        if not errand.done and resume():
+            self._open.append(resume)
+        return errand
+
+    def run(self) -> None:
+        self._open = [resume for resume in self._open if resume()]
+
+    def prefetch(self, pages: list[Page], tier: Tier) -> Steps[None]:
+        """Raise pages at the cost of older ones that are no dearer, and never of a running request."""
+        ceiling = self._shield(pages, min((page.effective for page in pages), default=0))
+        deadline = self._ledger.now + _PATIENCE_S
+        while pages := [p for p in pages if p.published and not p.purged and p.tier and p.tier > tier]:
+            if self._slots_are_scarce():
+                if self._ledger.now > deadline:
+                    return
+            elif not (self._loader.raise_to(tier, pages, ceiling) or self._carrier.busy):
+                return
+            yield
+
+    def export(self, keys: Sequence[Key]) -> Steps[PageBundle]:
+        while any(page.busy for block in self._leading(keys) for page in block):
+            yield
+        blocks = self._leading(keys)
+        pages = [page for block in blocks for page in block]
+        if not pages:
+            return PageBundle()
+        headers = [header_of(page, page.retention(self._ledger.now)) for page in pages]
+        data = np.empty(sum(self._plan.groups[page.group].page_bytes for page in pages), np.uint8)
+        for page in pages:
+            self._ledger.begin_copy(page)
+        parts = self._parts(headers, data)
+        moves = [Move(page, page.tier, None, buffer=part) for page, part in zip(pages, parts, strict=True)]
+        failed = yield from self._copy(moves)
+        for index, page in enumerate(pages):
+            if index in failed and page.tier is Tier.DISK:
+                self._ledger.lose(page)
+            self._ledger.end_transfer(page)
+        if failed or any(page.purged or not page.published for page in pages):
+            return PageBundle()
+        return PageBundle(list(keys[: len(blocks)]), headers, data, self._ledger.lend(pages))
+
+    def import_(self, bundle: PageBundle, urgent: bool) -> Steps[int]:
+        if self._ledger.reuse is not None and bundle.turns is not None:
+            self._ledger.reuse.expect(bundle.keys[-1], bundle.turns)
+        parts = dict(zip(bundle.headers, self._parts(bundle.headers, bundle.data), strict=True))
+
+        def fill(headers: list[PageHeader], pages: list[Page]) -> Steps[list[Retention | None]]:
+            pairs = zip(headers, pages, strict=True)
+            failed = yield from self._copy(
+                [Move(page, None, Tier.DEVICE, page.slot, parts[h]) for h, page in pairs]
+            )
+            return [None if failed else header.retention for header in headers]
+
+        dearest = max((header.retention.priority for header in bundle.headers), default=0)
+        yield from self.take_in(bundle.headers, MAX_PRIORITY if urgent else dearest, fill)
+        return len(self._leading(bundle.keys))
+
+    def take_in(self, headers: list[PageHeader], priority: int, fill: Fill) -> Steps[None]:
+        """Give device slots to pages from outside, heads first, at the cost of pages up to `priority`."""
+        if not headers:
+            return
+        ledger, trees = self._ledger, self._ledger.trees
+        known = [page for tree in trees for page in reversed(list(tree.ancestors(headers[0].parent)))]
+        known += [page for header in headers if (page := trees[header.group].pages.get(header.key))]
+        ceiling = self._shield(known, priority)
+        deadline = ledger.now + _PATIENCE_S
+        while headers := list(filter(self._welcome, headers)):
+            if self._slots_are_scarce():
+                if ledger.now > deadline:
+                    return
+                yield
+                continue
+            wanted = Counter(ledger.pool(header, Tier.DEVICE) for header in headers)
+            self._offloader.make_room(wanted, ceiling, headers[-1].owner.tenant)
+            pages = []
+            for header in takewhile(lambda header: ledger.pool(header, Tier.DEVICE).free, headers):
+                pages.append(page := Page(header.group, header.owner, shard=header.shard))
+                ledger.place(page, Tier.DEVICE)
+            if pages:
+                retentions = yield from fill(headers[: len(pages)], pages)
+                for page, header, retention in zip(pages, headers, retentions, strict=False):
+                    self._receive(page, header, retention)
+                headers = [] if None in retentions else headers[len(pages) :]
+            elif self._carrier.busy:
+                yield
+            else:
+                return
+
+    def flush(self) -> Steps[None]:
+        """Copy what is worth keeping to disk, the dearest first, so that a deadline costs the least."""
+        while self._carrier.busy:
+            yield
+        pages = [
+            page
+            for tree in self._ledger.trees
+            for page in tree.pages.values()
+            if page.public and page.disk_slot == NO_SLOT and self._offloader.worth_keeping(page)
+        ]
+        pages.sort(key=lambda page: (page.effective, page.stamp), reverse=True)
+        being_saved = [page for page in pages if page.busy]  # By a connector, which may hang.
+        yield from self._back_up(pages)
+        while any(page.busy for page in being_saved):
+            yield
+        yield from self._back_up(being_saved)
+
+    def _back_up(self, pages: list[Page]) -> Steps[None]:
+        batch = max(1, _FLUSH_BYTES // max(group.page_bytes for group in self._plan.groups))
+        for start in range(0, len(pages), batch):
+            if not self._carrier.accepts(Tier.DISK):
+                return
+            self._offloader.back_up(pages[start : start + batch], lambda page: (page.effective, page.stamp))
+            while self._carrier.busy:
+                yield
+
+    def _shield(self, pages: list[Page], priority: int) -> Ceiling:
+        """A ceiling under which room can be made without displacing these pages, or any that arrive."""
+        stamp = next(self._ledger.stamps)
+        for page in reversed(pages):
+            self._ledger.touch(page)
+        return priority, stamp
+
+    def _leading(self, keys: Sequence[Key]) -> list[list[Page]]:
+        """The pages of each block, for as many blocks as are unbroken and fit a bundle."""
+        blocks: list[list[Page]] = []
+        size = 0
+        groups = list(zip(self._plan.groups, self._ledger.trees, strict=True))
+        for key in keys:
+            if any(tree.chained and not group.optional and not tree.find(key) for group, tree in groups):
+                break
+            pages = [page for _, tree in groups if (page := tree.find(key))]
+            size += sum(self._plan.groups[page.group].page_bytes for page in pages)
+            if size > MAX_BUNDLE_BYTES and blocks:
+                break
+            blocks.append(pages)
+        while blocks and not blocks[-1]:
+            blocks.pop()
+        return blocks
+
+    def _parts(self, headers: list[PageHeader], data: NDArray[np.uint8]) -> list[memoryview]:
+        parts, start = [], 0
+        for header in headers:
+            end = start + self._plan.groups[header.group].page_bytes
+            parts.append(data[start:end].data)
+            start = end
+        return parts
+
+    def _copy(self, moves: list[Move]) -> Steps[set[int]]:
+        outcome: list[set[int]] = []
+        self._carrier.start(moves, outcome.append)
+        while not outcome:
+            yield
+        return outcome[0]
+
+    def _welcome(self, header: PageHeader) -> bool:
+        ledger = self._ledger
+        return not (ledger.trees[header.group].find(header.key) or ledger.just_purged(header.owner))
+
+    def _receive(self, page: Page, header: PageHeader, retention: Retention | None) -> None:
+        ledger = self._ledger
+        if retention is None or not self._welcome(header):
+            ledger.settle(page)  # Nothing refers to it, so this frees it.
+            return
+        page.stamp, page.priority = next(ledger.stamps), retention.priority
+        ledger.publish(page, header.key, header.parent, None, computed=False)
+        self._claims.inherit(page, retention)
+        self._carrier.counters["imports"] += 1
