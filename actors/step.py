@@ -9,7 +9,7 @@ from kvcache.copies import PageCopy as PageCopy
 
 # Spans and draws are not frozen, since a step makes hundreds and freezing triples what that costs.
 @dataclass(slots=True)
-class Draw:
+class SampleSpec:
     """Sample the next token from the span's last row."""
 
     sampling: Sampling
@@ -65,7 +65,7 @@ class Span:
     # For each layer group, the device slot of each block. A table may go on past the span's end, and a
     # slot may hold anything, NaN included, beyond the tokens written so far.
     page_tables: Sequence[Sequence[int]]
-    draw: Draw | None = None
+    draw: SampleSpec | None = None
     targets: Targets | None = None
     labels: Labels | None = None
     packing: Packing | None = None

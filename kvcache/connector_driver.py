@@ -11,12 +11,12 @@ from kvcache.keys import PUBLIC_TENANT, Chain, Owner, Scope
 from kvcache.memory_plan import MemoryPlan
 from kvcache.page import Page
 from kvcache.retention import MAX_PRIORITY, Retention
-from kvcache.sequence.block_tables import Terms
+from kvcache.sequence.block_tables import LeaseContext
 from kvcache.sequence.matching import match_keys
-from kvcache.state.page_store import Ledger, header_of
+from kvcache.state.page_store import PageStore, header_of
 from kvcache.tiers import Tier
-from kvcache.transfer.tasks import Errand, Errands, Steps
-from kvcache.transfer.tracker import REST_S, Carrier
+from kvcache.transfer.tasks import Steps, Task, TaskRunner
+from kvcache.transfer.tracker import REST_S, TransferTracker
 
 logger = logging.getLogger(__name__)
 
@@ -24,23 +24,23 @@ Result = TypeVar("Result")
 _OFFER_S = 2.0  # Every request that misses waits for the offer, so a dead store must be given up quickly.
 
 
-class Connection:
+class ConnectorDriver:
     def __init__(
         self,
         connector: Connector,
         plan: MemoryPlan,
-        ledger: Ledger,
-        errands: Errands,
-        carrier: Carrier,
+        store: PageStore,
+        tasks: TaskRunner,
+        tracker: TransferTracker,
         timeout_s: float,
         wake: Callable[[], None],
     ) -> None:
         self.pins = 0  # Loads and saves in flight.
         self._connector = connector
         self._plan = plan
-        self._ledger = ledger
-        self._errands = errands
-        self._counters = carrier.counters
+        self._store = store
+        self._tasks = tasks
+        self._counters = tracker.counters
         self._timeout_s = timeout_s
         self._wake = wake
         self._rests_until = self._quiet_until = 0.0
@@ -51,19 +51,19 @@ class Connection:
                 "the model has several layer groups, and the connector takes one list of priorities"
             )
 
-    def fetch(self, chain: Chain, owner: Owner) -> Errand[range] | None:
+    def fetch(self, chain: Chain, owner: Owner) -> Task[range] | None:
         blocks = (len(chain) - 1) // chain.tokens_per_block
         if self._resting or self._held(chain, blocks) >= blocks:
             return None
-        return self._errands.add(self._fetch(chain, owner, blocks))
+        return self._tasks.add(self._fetch(chain, owner, blocks))
 
-    def announce(self, terms: Terms) -> None:
-        now = self._ledger.now
-        fresh = [(block, page) for block, page in terms.fresh if page.published]
+    def announce(self, context: LeaseContext) -> None:
+        now = self._store.now
+        fresh = [(block, page) for block, page in context.fresh if page.published]
         groups = []
         for group in range(len(self._plan.groups)):
             refs = [PageRef(header_of(p, p.retention(now)), b, p.slot) for b, p in fresh if p.group == group]
-            priorities = [ref.header.retention.priority for ref in refs] if terms.has_retention else None
+            priorities = [ref.header.retention.priority for ref in refs] if context.has_retention else None
             groups.append(NewPages(refs, priorities))
         pages = {(page.group, page.key): page for _, page in fresh}
 
@@ -71,7 +71,7 @@ class Connection:
             return [(ref, pages[ref.header[:2]]) for ref in self._connector.scheduler.published(groups)]
 
         if (chosen := self._call(choose)) and not self._resting:
-            self._errands.add(self._save(chosen))
+            self._tasks.add(self._save(chosen))
 
     def purge(self, until: Mapping[Scope, float]) -> Future[None] | None:
         try:
@@ -84,11 +84,11 @@ class Connection:
 
     @property
     def _resting(self) -> bool:
-        return self._ledger.now < self._rests_until
+        return self._store.now < self._rests_until
 
     def _held(self, chain: Chain, blocks: int) -> int:
         size = chain.tokens_per_block
-        return match_keys(self._ledger, self._plan.groups, size, chain.keys[:blocks]).tokens // size
+        return match_keys(self._store, self._plan.groups, size, chain.keys[:blocks]).tokens // size
 
     def _fetch(self, chain: Chain, owner: Owner, blocks: int) -> Steps[range]:
         size, held = chain.tokens_per_block, self._held(chain, blocks)
@@ -121,16 +121,16 @@ class Connection:
                 return [None] * len(refs)
             return [each if isinstance(each, Retention) else None for each in loaded]
 
-        yield from self._errands.take_in(sorted(places, key=places.__getitem__), MAX_PRIORITY, fill)
+        yield from self._tasks.take_in(sorted(places, key=places.__getitem__), MAX_PRIORITY, fill)
         return range(held, self._held(chain, blocks))
 
     def _save(self, chosen: list[tuple[PageRef, Page]]) -> Steps[None]:
         refs = {page: ref for ref, page in chosen if not page.busy and page.tier is Tier.DEVICE}
         for page in refs:
-            self._ledger.begin_copy(page)
+            self._store.begin_copy(page)
         yield from self._wait(lambda: self._connector.worker.save(list(refs.values())), pins=True)
         for page in refs:
-            self._ledger.end_transfer(page)
+            self._store.end_transfer(page)
 
     def _wait(self, start: Callable[[], Future[Any]], *, pins: bool) -> Steps[object]:
         """The future's result, or None. One that pins slots is waited for even after it is overdue."""
@@ -139,13 +139,13 @@ class Connection:
             return None
         self.pins += pins
         future.add_done_callback(lambda _: self._wake())
-        deadline = self._ledger.now + (self._timeout_s if pins else min(_OFFER_S, self._timeout_s))
-        while not future.done() and self._ledger.now < deadline:
+        deadline = self._store.now + (self._timeout_s if pins else min(_OFFER_S, self._timeout_s))
+        while not future.done() and self._store.now < deadline:
             yield
         overdue = not future.done()
         if overdue:
             self._complain(TimeoutError("it did not answer in time"))
-            self._rests_until = self._ledger.now + REST_S
+            self._rests_until = self._store.now + REST_S
             if pins:
                 self._call(lambda: self._connector.worker.abandon(future))
         while pins and not future.done():
@@ -162,6 +162,6 @@ class Connection:
 
     def _complain(self, error: Exception) -> None:
         self._counters["connector_errors"] += 1
-        if self._ledger.now >= self._quiet_until:
-            self._quiet_until = self._ledger.now + 6 * REST_S
+        if self._store.now >= self._quiet_until:
+            self._quiet_until = self._store.now + 6 * REST_S
             logger.warning("The connector failed: %r", error)

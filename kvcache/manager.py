@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from kvcache.config import KvCacheConfig
 from kvcache.connector import Connector
-from kvcache.connector_driver import Connection
+from kvcache.connector_driver import ConnectorDriver
 from kvcache.copies import PageHeader, Storage
 from kvcache.events import CacheEvent, Changes, EventLog, PageRecord, SharedRetention, Snapshot
 from kvcache.keys import Chain, Key, Owner, Scope, tenant_key
@@ -15,17 +15,17 @@ from kvcache.memory_plan import MemoryPlan
 from kvcache.page import Page
 from kvcache.retention import BlockClaims, KvCacheRetentionConfig
 from kvcache.sequence import matching
-from kvcache.sequence.block_tables import Terms, table_for
-from kvcache.sequence.lease import Lease, LeaseOptions, Lessor
+from kvcache.sequence.block_tables import LeaseContext, table_for
+from kvcache.sequence.lease import Lease, LeaseOptions, LeaseRegistry
 from kvcache.sequence.matching import Found, Hit
 from kvcache.state.claims import Claims, Notes
-from kvcache.state.page_store import Ledger
+from kvcache.state.page_store import PageStore
 from kvcache.state.sweeper import Sweeper
 from kvcache.tiers import Tier
 from kvcache.transfer.load import Loader
 from kvcache.transfer.offload import Offloader
-from kvcache.transfer.tasks import Errand, Errands, PageBundle
-from kvcache.transfer.tracker import Carrier
+from kvcache.transfer.tasks import PageBundle, Task, TaskRunner
+from kvcache.transfer.tracker import TransferTracker
 
 
 class SlotUsage(NamedTuple):
@@ -36,7 +36,7 @@ class SlotUsage(NamedTuple):
     evictable: int
 
 
-class Census(NamedTuple):
+class CacheStats(NamedTuple):
     """By `Tier.label`."""
 
     by_priority: dict[str, dict[int, int]]  # Whole published pages, each in the fastest tier that has it.
@@ -73,65 +73,65 @@ class KvCacheManager:
         self._embargo = False
         self._reuses = config.enable_block_reuse
         self._headroom_blocks = headroom_tokens // (plan.tokens_per_block * plan.shards)
-        self._ledger = ledger = Ledger(
+        self._store = store = PageStore(
             plan,
             EventLog(epoch, config.event_buffer_size),
             storage,
             config.eviction == "adaptive",
             {tenant_key(tenant): share for tenant, share in (shares or {}).items()},
         )
-        self._claims = Claims(ledger, Notes(config.event_buffer_size) if clustered else None)
-        self._carrier = Carrier(ledger, config.copy_timeout_s)
-        self._offloader = Offloader(
-            ledger, self._claims, self._carrier, config.cold_tier_offload_min_priority
+        self._claims = Claims(store, Notes(config.event_buffer_size) if clustered else None)
+        self._tracker = TransferTracker(store, config.copy_timeout_s)
+        self._offloader = Offloader(store, self._claims, self._tracker, config.cold_tier_offload_min_priority)
+        loader = Loader(store, self._tracker, self._offloader)
+        self._registry = registry = LeaseRegistry(
+            loader, store.pools[Tier.DEVICE], config.max_util_for_resume
         )
-        loader = Loader(ledger, self._carrier, self._offloader)
-        self._lessor = lessor = Lessor(loader, ledger.pools[Tier.DEVICE], config.max_util_for_resume)
-        self._errands = Errands(
-            plan, ledger, self._claims, self._carrier, self._offloader, loader, lambda: bool(lessor.short)
+        self._tasks = TaskRunner(
+            plan, store, self._claims, self._tracker, self._offloader, loader, lambda: bool(registry.short)
         )
-        self._sweeper = Sweeper(ledger, wake)
-        self._connection = None
+        self._sweeper = Sweeper(store, wake)
+        self._driver = None
         if connector is not None and not connector.capacity_only:
-            self._connection = Connection(
-                connector, plan, ledger, self._errands, self._carrier, config.copy_timeout_s, wake
+            self._driver = ConnectorDriver(
+                connector, plan, store, self._tasks, self._tracker, config.copy_timeout_s, wake
             )
-            lessor.on_published = self._connection.announce
+            registry.on_published = self._driver.announce
 
     def advance(self, now: float) -> None:
         """Move to `now`, in seconds on any steady clock: expire claims, end copies, and work ahead."""
-        self._ledger.now = max(now, self._ledger.now)
+        self._store.now = max(now, self._store.now)
         self._claims.expire()
-        self._carrier.poll()
+        self._tracker.poll()
         self._sweeper.run()
-        if self._errands:
-            self._errands.run()
-        if self._headroom_blocks and not self._lessor.short:
+        if self._tasks:
+            self._tasks.run()
+        if self._headroom_blocks and not self._registry.short:
             self._offloader.keep_headroom(self._headroom_blocks)
         self._claims.save()
 
     @property
     def busy(self) -> bool:
         """Whether `advance` has copies, errands or purges to finish."""
-        return self._carrier.busy or bool(self._errands) or self._sweeper.busy
+        return self._tracker.busy or bool(self._tasks) or self._sweeper.busy
 
     @property
     def slots_in_use(self) -> list[int]:
         """By running leases, in each device pool."""
-        return [pool.in_use for pool in self._lessor.pools]
+        return [pool.in_use for pool in self._registry.pools]
 
     @property
     def stalled(self) -> bool:
         """Whether a lease waits for slots that only the release of a suspended lease can free."""
-        pinned = self._carrier.busy or (self._connection is not None and self._connection.pins > 0)
-        return bool(self._lessor.short) and not pinned
+        pinned = self._tracker.busy or (self._driver is not None and self._driver.pins > 0)
+        return bool(self._registry.short) and not pinned
 
     def match(self, chain: Chain, max_tokens: int | None = None) -> Hit:
         """The longest reusable prefix. An engine passes `len(chain) - 1`, since it needs the last logits."""
         if chain.tokens_per_block != self.plan.tokens_per_block:
             raise ValueError(f"the chain's blocks must have {self.plan.tokens_per_block} tokens")
         limit = len(chain) if max_tokens is None else max(0, min(len(chain), max_tokens))
-        hit = matching.match(self._ledger, self.plan.groups, chain, limit if self._reuses else 0)
+        hit = matching.match(self._store, self.plan.groups, chain, limit if self._reuses else 0)
         if self._embargo and Tier.DISK in (tiers := hit.tiers()):
             return self.match(chain, tiers.index(Tier.DISK) * chain.tokens_per_block)
         return hit
@@ -161,8 +161,8 @@ class KvCacheManager:
                 raise ValueError(f"layer group {index} is not one of the optional groups")
         size = chain.tokens_per_block
         prompt_tokens = len(chain) if prompt_tokens is None else prompt_tokens
-        terms = Terms(
-            self._ledger,
+        context = LeaseContext(
+            self._store,
             self._claims,
             chain,
             BlockClaims(retention, prompt_tokens, size, chain.public.blocks),
@@ -184,13 +184,13 @@ class KvCacheManager:
             reused = found is not None and (not group.optional or index in optional_groups)
             publishes = store and self._reuses and (reused or not hit.tokens)
             found = found if found and reused else Found([], None)
-            tables.append(table_for(terms, index, group, found, hit.tokens, publishes))
-        return Lease(self._lessor, terms, tables, hit.tokens)
+            tables.append(table_for(context, index, group, found, hit.tokens, publishes))
+        return Lease(self._registry, context, tables, hit.tokens)
 
     def lookup(self, keys: Sequence[Key]) -> list[PageRecord]:
         """For each leading block that could be reused, its page in the slowest tier. Changes nothing."""
         blocks = self._match_keys(keys).tokens // self.plan.tokens_per_block
-        trees = self._ledger.trees
+        trees = self._store.trees
         held = ([page for tree in trees if (page := tree.find(key))] for key in keys[:blocks])
         return [self._record(max(pages, key=lambda page: page.tier or 0)) for pages in held if pages]
 
@@ -198,19 +198,19 @@ class KvCacheManager:
         """Start raising the leading blocks, without claiming them. Returns how many blocks are held."""
         hit = self._match_keys(keys)
         tier = max(each for each in self.plan.tiers if each <= tier)
-        self._errands.add(self._errands.prefetch(matching.pages_of(hit), tier))
+        self._tasks.add(self._tasks.prefetch(matching.pages_of(hit), tier))
         return hit.tokens // self.plan.tokens_per_block
 
     def check_retention(self, retention: KvCacheRetentionConfig | None) -> None:
         """Raise `ValueError` if the connector could not honour it. Any thread may call this."""
-        if retention is not None and self._connection is not None:
-            self._connection.check_retention()
+        if retention is not None and self._driver is not None:
+            self._driver.check_retention()
 
-    def fetch(self, chain: Chain, owner: Owner) -> Errand[range] | None:
+    def fetch(self, chain: Chain, owner: Owner) -> Task[range] | None:
         """Ask the connector for what would lengthen the chain's hit. The result is the blocks gained."""
-        if self._connection is None or self._embargo or not self._reuses:
+        if self._driver is None or self._embargo or not self._reuses:
             return None
-        return self._connection.fetch(chain, owner)
+        return self._driver.fetch(chain, owner)
 
     def purge(self, scopes: Collection[Scope]) -> int:
         """Forget these scopes' pages in every tier and in the connector. Returns how many the tiers held.
@@ -232,8 +232,8 @@ class KvCacheManager:
 
     def stop_storing(self, scopes: Collection[Scope]) -> None:
         """Take nothing more from these scopes' open leases, nor for a while from peers or the connector."""
-        self._lessor.stop_storing(scopes)
-        self._ledger.note_purges(scopes)
+        self._registry.stop_storing(scopes)
+        self._store.note_purges(scopes)
 
     def forget(self, scope: Scope) -> int:
         """Serve none of the pages that the scope has now. Returns how many. `advance` frees them later."""
@@ -248,83 +248,83 @@ class KvCacheManager:
 
         The future is done once a crash cannot undo that. None: the connector keeps no record of its own.
         """
-        if self._connection is not None and until:
-            return self._connection.purge(until)
+        if self._driver is not None and until:
+            return self._driver.purge(until)
         nothing: Future[None] = Future()
         nothing.set_result(None)
         return nothing
 
-    def census(self, tenants: Collection[str]) -> Census:
+    def stats(self, tenants: Collection[str]) -> CacheStats:
         by_priority: dict[str, dict[int, int]] = {tier.label: {} for tier in self.plan.tiers}
-        for (tier, priority), pages in sorted((+self._ledger.events.pages).items()):
+        for (tier, priority), pages in sorted((+self._store.events.pages).items()):
             by_priority[tier.label][priority] = pages
         by_tenant = {
             tier.label: {
                 name: sum(p.shares.held[tenant_key(name)] if p.shares else p.total - p.free for p in pools)
                 for name in tenants
             }
-            for tier, pools in self._ledger.pools.items()
+            for tier, pools in self._store.pools.items()
         }
-        return Census(by_priority, by_tenant)
+        return CacheStats(by_priority, by_tenant)
 
     def usage(self) -> dict[Tier, SlotUsage]:
         return {
             tier: SlotUsage(
                 *(sum(getattr(pool, name) for pool in pools) for name in ("total", "free", "idle"))
             )
-            for tier, pools in self._ledger.pools.items()
+            for tier, pools in self._store.pools.items()
         }
 
     @property
     def counters(self) -> dict[str, int]:
         """Totals of pages: offloads, loads, drops, imports, disk_errors, copy_errors, and copy_timeouts."""
-        return dict(self._carrier.counters)
+        return dict(self._tracker.counters)
 
     @property
     def event_seq(self) -> int:
-        return self._ledger.events.seq
+        return self._store.events.seq
 
     def events(self, after_seq: int) -> list[CacheEvent] | None:
         """None means that some are gone, and the reader must start again from a `snapshot`."""
-        return self._ledger.events.since(after_seq)
+        return self._store.events.since(after_seq)
 
     def restore(self, headers: Iterable[PageHeader]) -> None:
         """Take in the pages that an earlier run left on disk, given oldest first."""
-        ledger = self._ledger
-        assert ledger.storage is not None
-        stamped = [(header, next(ledger.stamps)) for header in headers]
+        store = self._store
+        assert store.storage is not None
+        stamped = [(header, next(store.stamps)) for header in headers]
         # If the quota has shrunk, the dearest and newest are the ones to keep.
         for header, stamp in sorted(
             stamped, key=lambda each: (each[0].retention.priority, each[1]), reverse=True
         ):
-            if header.shard >= ledger.shards or not ledger.pool(header, Tier.DISK).free:
-                ledger.storage.delete(header)
+            if header.shard >= store.shards or not store.pool(header, Tier.DISK).free:
+                store.storage.delete(header)
                 continue
             page = Page(header.group, header.owner, header.retention.priority, header.shard)
             page.stamp = stamp
-            ledger.place(page, Tier.DISK)
-            ledger.publish(page, header.key, header.parent, None, computed=False)
+            store.place(page, Tier.DISK)
+            store.publish(page, header.key, header.parent, None, computed=False)
             self._claims.inherit(page, header.retention)
-        for tree in ledger.trees if ledger.shards > 1 else ():
+        for tree in store.trees if store.shards > 1 else ():
             for page in tree.pages.values():
-                ledger.relink(page)
+                store.relink(page)
 
     def flush(self) -> None:
         """Start writing what is worth keeping to disk. It is all there once `busy` is false."""
         if Tier.DISK in self.plan.tiers:
-            self._errands.add(self._errands.flush())
+            self._tasks.add(self._tasks.flush())
 
     # What follows serves a cluster of caches.
 
     def changes(self, after_seq: int) -> Changes | None:
-        notes, log = self._claims.notes, self._ledger.events
+        notes, log = self._claims.notes, self._store.events
         if (notes and notes.overflowed) or (events := log.since(after_seq)) is None:
             return None
         return Changes(log.epoch, after_seq, log.seq, events, notes.take() if notes else [])
 
     def snapshot(self) -> Snapshot:
-        notes, log = self._claims.notes, self._ledger.events
-        pages = [page for tree in self._ledger.trees for page in tree.pages.values() if not page.partial]
+        notes, log = self._claims.notes, self._store.events
+        pages = [page for tree in self._store.trees for page in tree.pages.values() if not page.partial]
         if notes:
             notes.held = {page for page in pages if page.refs and not page.plain}
         return Snapshot(log.epoch, log.seq, list(map(self._record, pages)), notes.take() if notes else [])
@@ -333,11 +333,11 @@ class KvCacheManager:
         for verdict in verdicts:
             self._claims.share(verdict)
 
-    def export_pages(self, keys: Sequence[Key]) -> Errand[PageBundle]:
+    def export_pages(self, keys: Sequence[Key]) -> Task[PageBundle]:
         """Copy the leading blocks of `keys`, from any tier."""
-        return self._errands.add(self._errands.export([] if self._embargo else keys))
+        return self._tasks.add(self._tasks.export([] if self._embargo else keys))
 
-    def import_pages(self, bundle: PageBundle, *, urgent: bool) -> Errand[int]:
+    def import_pages(self, bundle: PageBundle, *, urgent: bool) -> Task[int]:
         """The result is the blocks now held. Unless `urgent`, they displace no higher priority."""
         groups = self.plan.groups
         sizes = [
@@ -346,13 +346,13 @@ class KvCacheManager:
         placed = all(0 <= each.shard < self.plan.shards for each in bundle.headers)
         if not (placed and all(sizes) and sum(sizes) == bundle.nbytes):
             raise ValueError("the bundle's pages do not have this cache's layout")
-        return self._errands.add(self._errands.import_(bundle, urgent))
+        return self._tasks.add(self._tasks.import_(bundle, urgent))
 
     def chains_above(self, priority: int) -> list[tuple[Key, list[Key]]]:
         """Runs of keys that cover every page above `priority`, each with its parent. Parents come first."""
         parents = {
             page.key: page.parent
-            for tree in self._ledger.trees
+            for tree in self._store.trees
             for page in tree.pages.values()
             if page.effective > priority and not (page.partial or page.purged)
         }
@@ -366,11 +366,11 @@ class KvCacheManager:
         return runs
 
     def _match_keys(self, keys: Sequence[Key]) -> Hit:
-        hit = matching.match_keys(self._ledger, self.plan.groups, self.plan.tokens_per_block, keys)
+        hit = matching.match_keys(self._store, self.plan.groups, self.plan.tokens_per_block, keys)
         if self._embargo and Tier.DISK in (tiers := hit.tiers()):
             return self._match_keys(keys[: tiers.index(Tier.DISK)])
         return hit
 
     def _record(self, page: Page) -> PageRecord:
         assert page.tier is not None
-        return PageRecord(page.group, page.key, page.tier, page.retention(self._ledger.now), page.refs > 0)
+        return PageRecord(page.group, page.key, page.tier, page.retention(self._store.now), page.refs > 0)

@@ -8,7 +8,7 @@ from kvcache.retention import DEFAULT_PRIORITY, MAX_PRIORITY, Retention
 from kvcache.tiers import Tier
 
 NO_SLOT = -1
-SUSPENDED_RANK = MAX_PRIORITY + 1
+SUSPENDED_PRIORITY = MAX_PRIORITY + 1
 
 
 class Busy(Enum):
@@ -144,12 +144,12 @@ class Page:
         return PageState.RUNNING if self.locks else PageState.SUSPENDED if self.refs else PageState.IDLE
 
     @property
-    def rank(self) -> int:
+    def standing(self) -> int:
         """Where an idle page stands in the eviction order. The lowest leaves first."""
-        return SUSPENDED_RANK if self.refs else self.effective
+        return SUSPENDED_PRIORITY if self.refs else self.effective
 
     @property
-    def public(self) -> bool:
+    def announced(self) -> bool:
         """Whether events, the index, peers and a restarted disk tier know of it."""
         return self.published and not self.partial
 

@@ -127,12 +127,14 @@ class Router:
         if hint is not None and home not in names:
             home = max(names, key=lambda name: digest(hint + name.encode()))
         survey_of = {name: survey for survey in surveys for name in survey.held}
-        ranked = self._rank([self._offer(name, survey_of[name], prompt_tokens, now, home) for name in names])
-        survey = survey_of[ranked[0].replica]
-        if self._policy == "cost" and (blocks := survey.held[ranked[0].replica][0]):
-            self._spread(ranked, survey.candidates.keys[blocks - 1], max_tokens)
+        ordered = self._order(
+            [self._offer(name, survey_of[name], prompt_tokens, now, home) for name in names]
+        )
+        survey = survey_of[ordered[0].replica]
+        if self._policy == "cost" and (blocks := survey.held[ordered[0].replica][0]):
+            self._spread(ordered, survey.candidates.keys[blocks - 1], max_tokens)
 
-        best = ranked[0]
+        best = ordered[0]
         survey = survey_of[best.replica]
         candidates = survey.candidates
         reused_tokens = best.reused_blocks * candidates.layout.tokens_per_block
@@ -144,7 +146,7 @@ class Router:
         fetched = range(best.hit_blocks, best.reused_blocks)
         most_tokens = max(each.peer_tokens for each in surveys)
         return Route(
-            replicas=tuple(offer.replica for offer in ranked),
+            replicas=tuple(offer.replica for offer in ordered),
             hit_blocks=best.hit_blocks,
             fetch=Fetch(survey.peer, fetched) if fetched else None,
             routed_away=most_tokens - reused_tokens >= candidates.layout.tokens_per_block,
@@ -250,7 +252,7 @@ class Router:
             reused_blocks,
         )
 
-    def _rank(self, offers: list[_Offer]) -> list[_Offer]:
+    def _order(self, offers: list[_Offer]) -> list[_Offer]:
         if self._policy == "cost":
             return sorted(offers)
         offers.sort(key=lambda offer: offer.replica)
@@ -260,18 +262,18 @@ class Router:
             return sorted(rotated, key=lambda offer: offer.suspect)
         return sorted(rotated, key=lambda offer: (offer.suspect, self._loads[offer.replica].requests))
 
-    def _spread(self, ranked: list[_Offer], prefix: Key, max_tokens: int) -> None:
+    def _spread(self, ordered: list[_Offer], prefix: Key, max_tokens: int) -> None:
         """Copy a prefix to the calmest replica once its requests have lost as much time as that costs.
 
         No single request gains from paying for the copy, though all the later ones do.
         """
-        best = ranked[0]
-        calm = min(ranked, key=lambda offer: (offer.suspect, offer.delay_s))
+        best = ordered[0]
+        calm = min(ordered, key=lambda offer: (offer.suspect, offer.delay_s))
         if calm.work_s <= best.work_s or calm.delay_s >= best.delay_s:
             return
         regret_s = self._regrets.pop(prefix, 0.0)
         if regret_s >= calm.cost_s - best.cost_s:
-            ranked.insert(0, ranked.pop(ranked.index(calm)))
+            ordered.insert(0, ordered.pop(ordered.index(calm)))
             return
         # Each request that shares the replica adds a token to every step of this one's decoding.
         sharers = max(0, self._loads[best.replica].requests - self._loads[calm.replica].requests)

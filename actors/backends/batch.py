@@ -10,14 +10,14 @@ from itertools import accumulate, chain
 import numpy as np
 from numpy.typing import NDArray
 
-from actors.backends.groups import Groups
-from actors.distributed.sharding import UNDEALT, Deal
+from actors.backends.groups import GroupSpecs
+from actors.distributed.sharding import UNSHARDED, ContextShard
 from actors.step import Span
 
 Ints = NDArray[np.int32]
 
 
-class Kind(IntEnum):
+class SpanKind(IntEnum):
     """A batch keeps the spans of one kind together, since a GPU has a kernel for each."""
 
     DECODE = 0
@@ -25,14 +25,14 @@ class Kind(IntEnum):
     PACKED = 2
 
     @classmethod
-    def of(cls, span: Span) -> "Kind":
+    def of(cls, span: Span) -> "SpanKind":
         if span.packing is not None and span.end > span.packing.prefix_tokens:
             return cls.PACKED
         return cls.DECODE if len(span.tokens) == 1 else cls.PREFILL
 
 
 @dataclass(frozen=True, slots=True)
-class Table:
+class SlotTable:
     """One attention group's part in a step."""
 
     slots: Ints  # For one span after another, those of the blocks that it sees.
@@ -43,7 +43,7 @@ class Table:
 
 
 @dataclass(frozen=True, slots=True)
-class Batch:
+class ForwardBatch:
     """A row is one new token. It sees the offsets [0, shared_end) and [own_start, offset] of its sequence.
 
     Where blocks are dealt, offsets count only the tokens that lie on this rank, so the same rule holds. A
@@ -52,7 +52,7 @@ class Batch:
 
     spans: Sequence[Span]  # In the order of their kinds.
     row_starts: Ints  # [spans + 1]
-    tables: Sequence[Table]
+    tables: Sequence[SlotTable]
     state_slots: dict[int, Ints]  # [spans], by recurrent group.
     # The rest have an entry for each row.
     tokens: Ints
@@ -63,33 +63,41 @@ class Batch:
 
     @property
     def only_decodes(self) -> bool:
-        return Kind.of(self.spans[-1]) is Kind.DECODE
+        return SpanKind.of(self.spans[-1]) is SpanKind.DECODE
 
     @classmethod
     def of(
-        cls, spans: Sequence[Span], groups: Groups, tokens_per_block: int, deal: Deal = UNDEALT
-    ) -> "Batch":
-        """Lay out spans that are sorted by `Kind.of`."""
+        cls,
+        spans: Sequence[Span],
+        groups: GroupSpecs,
+        tokens_per_block: int,
+        context_shard: ContextShard = UNSHARDED,
+    ) -> "ForwardBatch":
+        """Lay out spans that are sorted by `SpanKind.of`."""
         _check(spans, groups)
         lengths = [len(span.tokens) for span in spans]
         row_starts = np.array([0, *accumulate(lengths)], np.int32)
         starts = np.array([span.start for span in spans], np.int32)
         offsets = np.arange(row_starts[-1], dtype=np.int32) + np.repeat(starts - row_starts[:-1], lengths)
         shared_ends, own_starts = _visible_ranges(spans, row_starts, offsets)
-        held = partial(deal.held, tokens_per_block=tokens_per_block)
+        held = partial(context_shard.held, tokens_per_block=tokens_per_block)
         here = held(offsets + 1) - 1
-        elsewhere = None if deal.shards == 1 else offsets // tokens_per_block % deal.shards != deal.shard
+        elsewhere = (
+            None
+            if context_shard.shards == 1
+            else offsets // tokens_per_block % context_shard.shards != context_shard.shard
+        )
 
-        def table(group: int, window: int | None) -> Table:
+        def table(group: int, window: int | None) -> SlotTable:
             firsts = held(np.maximum(0, starts + 1 - window)) // tokens_per_block if window else 0 * starts
             ends = here[row_starts[1:] - 1] // tokens_per_block + 1
-            slots, bounds = _slots(spans, group, firsts.tolist(), ends.tolist(), deal)
+            slots, bounds = _slots(spans, group, firsts.tolist(), ends.tolist(), context_shard)
             origins = bounds[:-1] - firsts
             blocks = np.repeat(origins, lengths) + here // tokens_per_block
             if elsewhere is not None:
                 blocks[elsewhere] = -1
             seen_from = np.maximum(own_starts, offsets + 1 - window) if window else own_starts
-            return Table(slots, bounds, origins, blocks, held(seen_from))
+            return SlotTable(slots, bounds, origins, blocks, held(seen_from))
 
         return cls(
             spans=spans,
@@ -106,21 +114,25 @@ class Batch:
         )
 
 
-def _check(spans: Sequence[Span], groups: Groups) -> None:
+def _check(spans: Sequence[Span], groups: GroupSpecs) -> None:
     count = len(groups)
     for span in spans:
         if not span.tokens:
             raise ValueError("a span has no tokens")
         if len(span.page_tables) != count:
             raise ValueError(f"a span has {len(span.page_tables)} page tables for {count} layer groups")
-        if span.packing is not None and Kind.of(span) is Kind.PACKED and span.end > groups.packable_tokens:
+        if (
+            span.packing is not None
+            and SpanKind.of(span) is SpanKind.PACKED
+            and span.end > groups.packable_tokens
+        ):
             raise ValueError("items cannot be packed beyond a window, or for a model with recurrent layers")
 
 
 def _slots(
-    spans: Sequence[Span], group: int, firsts: list[int], ends: list[int], deal: Deal
+    spans: Sequence[Span], group: int, firsts: list[int], ends: list[int], context_shard: ContextShard
 ) -> tuple[Ints, Ints]:
-    shard, shards = deal
+    shard, shards = context_shard
     cuts = [
         span.page_tables[group][first * shards + shard : end * shards : shards]
         for span, first, end in zip(spans, firsts, ends, strict=True)

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from actors.backends.batch import Batch
-from actors.backends.groups import Groups, MambaGroup
+from actors.backends.batch import ForwardBatch
+from actors.backends.groups import GroupSpecs, MambaSpec
 from actors.backends.interface import Activation, Forward, Matrix, Mixer, Norm
 from actors.backends.mamba import MambaStep
 from actors.backends.staging import upload
@@ -17,7 +17,7 @@ from actors.backends.staging import upload
 
 class DenseOps:
     def __init__(
-        self, groups: Groups, tokens_per_block: int, device: torch.device, dtype: torch.dtype
+        self, groups: GroupSpecs, tokens_per_block: int, device: torch.device, dtype: torch.dtype
     ) -> None:
         self.device = device
         self.dtype = dtype
@@ -34,13 +34,13 @@ class DenseOps:
     def attach(self, pools: Sequence[Tensor]) -> None:
         self._pools = pools
 
-    def plan(self, batch: Batch) -> None:
+    def plan(self, batch: ForwardBatch) -> None:
         self._positions = self._upload(batch.positions)
         stored = slice(None) if batch.stored is None else batch.stored
         self._stored = None if batch.stored is None else self._upload(batch.stored)
         self._row_slots = [self._upload(table.slots[table.blocks[stored]]).long() for table in batch.tables]
         self._row_places = self._upload(batch.offsets[stored] % self._tokens_per_block).long()
-        mambas = self._groups.of_kind(MambaGroup).items()
+        mambas = self._groups.of_kind(MambaSpec).items()
         self._mambas = {index: MambaStep(spec, index, self._pools[index], batch) for index, spec in mambas}
 
     def capture(self, forward: Forward) -> Forward:

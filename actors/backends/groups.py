@@ -52,7 +52,7 @@ class GroupSpec(ABC):
 
 
 @dataclass(frozen=True, slots=True)
-class AttentionGroup(GroupSpec):
+class AttentionSpec(GroupSpec):
     """Attention layers. With a window, a token sees the last `window_tokens`, itself included."""
 
     kind: ClassVar[str] = "attention"
@@ -80,7 +80,7 @@ class AttentionGroup(GroupSpec):
 
     def merged_heads(self, sharding: Sharding) -> range:
         """The heads whose partial results this rank merges, and takes through the output projection."""
-        return even_part(self.own_query_heads(sharding), *sharding.deal)
+        return even_part(self.own_query_heads(sharding), *sharding.context_shard)
 
     def projection_rows(self, sharding: Sharding) -> int:
         own = self.on_rank(sharding)
@@ -108,7 +108,7 @@ class AttentionGroup(GroupSpec):
 
 
 @dataclass(frozen=True, slots=True)
-class MambaGroup(GroupSpec):
+class MambaSpec(GroupSpec):
     """Mamba-2 layers. The heads of one bundle share the vectors that write and read their states.
 
     A page is float32 on every backend, since a state's rounding errors add up over the sequence. For each
@@ -151,12 +151,12 @@ class MambaGroup(GroupSpec):
         return 2 * self.width + self.channels + self.heads
 
 
-class Groups:
+class GroupSpecs:
     """A model's groups, in the order of its page tables and pools. Attention comes first."""
 
     def __init__(self, *specs: GroupSpec) -> None:
         self._specs = specs
-        self.attention = tuple(spec for spec in specs if isinstance(spec, AttentionGroup))
+        self.attention = tuple(spec for spec in specs if isinstance(spec, AttentionSpec))
         assert self.attention == specs[: len(self.attention)]
         rules = [spec.cache_group(page_bytes=1) for spec in specs]
         self.recurrent = [index for index, each in enumerate(rules) if each.recurrent]

@@ -7,7 +7,7 @@ from typing import Literal, Protocol
 import torch
 from torch import Tensor
 
-from actors.backends.batch import Batch
+from actors.backends.batch import ForwardBatch
 
 Forward = Callable[[Tensor], Tensor]
 Activation = Literal["silu", "gelu_tanh"]
@@ -51,7 +51,7 @@ class Backend(Protocol):
     def attach(self, pools: Sequence[Tensor]) -> None:
         """Use these pages, for each group [slots, *page_shape]."""
 
-    def plan(self, batch: Batch) -> None:
+    def plan(self, batch: ForwardBatch) -> None:
         """Prepare, once for a step, all that `rotate`, `attend` and `mix` need in every layer."""
 
     def capture(self, forward: Forward) -> Forward:

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from actors.backends.batch import Batch
-from actors.backends.groups import MambaGroup
+from actors.backends.batch import ForwardBatch
+from actors.backends.groups import MambaSpec
 from actors.backends.interface import Mixer
 from actors.backends.staging import upload
 
@@ -17,7 +17,7 @@ _CHUNK_ROWS = 128  # The work within a chunk grows with its square, and the numb
 class MambaStep:
     """One step's way through the layers of a Mamba group."""
 
-    def __init__(self, group: MambaGroup, index: int, pool: Tensor, batch: Batch) -> None:
+    def __init__(self, group: MambaSpec, index: int, pool: Tensor, batch: ForwardBatch) -> None:
         self._group = group
         self._pool = pool
         slots = upload(batch.state_slots[index], pool.device).long()

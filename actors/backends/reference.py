@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from actors.backends.batch import Batch, Table
+from actors.backends.batch import ForwardBatch, SlotTable
 from actors.backends.dense import DenseOps
-from actors.backends.groups import Groups
+from actors.backends.groups import GroupSpecs
 
 _PIECE_ROWS = 256  # Bounds the masks, and how many other items' keys a packed item has to mask out.
 
@@ -26,11 +26,11 @@ class _Piece(NamedTuple):
 
 
 class ReferenceBackend(DenseOps):
-    def __init__(self, groups: Groups, tokens_per_block: int, threads: int) -> None:
+    def __init__(self, groups: GroupSpecs, tokens_per_block: int, threads: int) -> None:
         super().__init__(groups, tokens_per_block, torch.device("cpu"), torch.float32)
         self._threads = threads
 
-    def plan(self, batch: Batch) -> None:
+    def plan(self, batch: ForwardBatch) -> None:
         super().plan(batch)
         if torch.get_num_threads() != self._threads:  # The setting belongs to the thread that computes.
             torch.set_num_threads(self._threads)
@@ -62,7 +62,7 @@ class ReferenceBackend(DenseOps):
             )
         return out.flatten(1), log_sums
 
-    def _cut(self, batch: Batch, table: Table) -> Iterator[_Piece]:
+    def _cut(self, batch: ForwardBatch, table: SlotTable) -> Iterator[_Piece]:
         for span, (start, end) in enumerate(pairwise(batch.row_starts.tolist())):
             for first in range(start, end, _PIECE_ROWS):
                 rows = slice(first, min(first + _PIECE_ROWS, end))

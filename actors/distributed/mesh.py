@@ -40,7 +40,7 @@ class Mesh:
             return group
 
         if 1 < sharding.context < sharding.ranks:
-            self._context = join(f"heads {sharding.tensor_rank}", *sharding.deal)
+            self._context = join(f"heads {sharding.tensor_rank}", *sharding.context_shard)
         # Last, so that when the leader returns every rank has joined all its groups.
         self._all = join("all", sharding.rank, sharding.ranks)
         self._context = self._context or self._all
@@ -91,7 +91,7 @@ class Mesh:
 
         Takes what `Backend.attend_part` gives. What crosses between ranks does not grow with the context.
         """
-        (rows, heads), (shard, shards) = log_sums.shape, self.sharding.deal
+        (rows, heads), (shard, shards) = log_sums.shape, self.sharding.context_shard
         parts = attended.view(rows, heads, -1).transpose(0, 1)
         sent = torch.cat([parts.float(), log_sums.T.unsqueeze(2)], dim=2)
         counts = [len(even_part(range(heads), each, shards)) for each in range(shards)]

@@ -15,7 +15,7 @@ def even_part(whole: range, index: int, parts: int) -> range:
     return whole[len(whole) * index // parts : len(whole) * (index + 1) // parts]
 
 
-class Deal(NamedTuple):
+class ContextShard(NamedTuple):
     """Of each sequence this rank holds every block g with g % shards == shard. Slots are dealt likewise."""
 
     shard: int = 0
@@ -31,7 +31,7 @@ class Deal(NamedTuple):
         return held
 
 
-UNDEALT = Deal()
+UNSHARDED = ContextShard()
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,8 +54,8 @@ class Sharding:
         return self.rank // self.context
 
     @property
-    def deal(self) -> Deal:
-        return Deal(self.rank % self.context, self.context)
+    def context_shard(self) -> ContextShard:
+        return ContextShard(self.rank % self.context, self.context)
 
     def part(self, size: int) -> range:
         return even_part(range(size), self.rank, self.ranks)

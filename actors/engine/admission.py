@@ -8,7 +8,7 @@ from itertools import islice
 from operator import ge
 
 from actors.engine.budget import Want
-from actors.engine.fairness import Claim, Tenant, Tenants
+from actors.engine.fairness import Preemption, Tenants, TenantState
 from actors.engine.job import Job
 from actors.engine.reserving import Reserver
 from actors.engine.sharing import Computing
@@ -32,7 +32,9 @@ class _Round:
     computing: Computing
     finished: bool = True
     failed_claims: int = 0
-    losers: set[Tenant] = field(default_factory=set)  # They have given way, and start nothing in this step.
+    losers: set[TenantState] = field(
+        default_factory=set
+    )  # They have given way, and start nothing in this step.
 
 
 class Admission:
@@ -77,7 +79,7 @@ class Admission:
                 heapq.heappush(heap, (tenant.seats, tenant.ticket, tenant))
         return now.finished
 
-    def _starts(self, tenant: Tenant, now: _Round) -> Iterator[Job]:
+    def _starts(self, tenant: TenantState, now: _Round) -> Iterator[Job]:
         """Start the tenant's jobs in order, and yield each. Only a shorter one passes one that must wait."""
         own = [(job, now.wants[job]) for job in tenant.running if job in now.wants]
         spare = self._budget - (len(tenant.running) - len(own))
@@ -117,12 +119,12 @@ class Admission:
                 spare -= want.tokens
             else:
                 lanes[job.lane] += want.tokens
-            blocks += len(job.strands[0].chain.keys)
+            blocks += len(job.seqs[0].chain.keys)
             yield job
 
     def _awaits(self, job: Job, computing: Computing) -> bool:
         """Whether more of its prompt is on the way, from the connector or from a running job."""
-        if job.due()[0] is job.strands[0] and (
+        if job.due()[0] is job.seqs[0] and (
             (job.fetch and not job.fetch.done) or computing.still_awaited(job)
         ):
             job.lane = None
@@ -131,10 +133,10 @@ class Admission:
 
     def _look_up(self, job: Job, computing: Computing) -> Hit | None:
         """Match its prompt and set its lane, or leave it with none if it should wait for a running job."""
-        if job.due()[0] is not job.strands[0]:
+        if job.due()[0] is not job.seqs[0]:
             job.lane = self._reserver.lane(job, 0)
             return None
-        hit = job.strands[0].match(self._cache)
+        hit = job.seqs[0].match(self._cache)
         job.lane = None if computing.worth_awaiting(job, hit) else self._reserver.lane(job, hit.tokens)
         return hit
 
@@ -170,11 +172,11 @@ class Admission:
         """The limit on starting keeps room for running jobs to grow. It must not keep a modest tenant out."""
         if self._still_blocked(job):
             return False
-        tenants, reserver, strand = self._tenants, self._reserver, job.due()[0]
-        if reserver.fit(job, strand, count, joins=job.locks_pages, hit=hit) is not None:
+        tenants, reserver, seq = self._tenants, self._reserver, job.due()[0]
+        if reserver.fit(job, seq, count, joins=job.locks_pages, hit=hit) is not None:
             return True
         modest = len(tenants.present) > 1 and tenants.within_share(job, reserver.size)
-        if modest and reserver.fit(job, strand, count, joins=True, hit=hit) is not None:
+        if modest and reserver.fit(job, seq, count, joins=True, hit=hit) is not None:
             return True
         job.no_room_at = self._cache.slots_in_use
         return False
@@ -203,12 +205,12 @@ class Admission:
             reserver.take_room(victims.pop(0))
         return True
 
-    def _may_claim(self, tenant: Tenant, now: _Round | None = None) -> bool:
+    def _may_claim(self, tenant: TenantState, now: _Round | None = None) -> bool:
         if now and now.failed_claims >= _FAILED_CLAIMS_PER_STEP:
             return False
         return len(self._tenants.present) > 1 and tenant.claims_at <= self._tenants.step
 
-    def _allowed(self, claim: Claim | None, tenant: Tenant, now: _Round) -> Claim | None:
+    def _allowed(self, claim: Preemption | None, tenant: TenantState, now: _Round) -> Preemption | None:
         if claim is None:
             # All try again in the same step, so that the one that has waited longest comes first.
             tenant.claims_at = (self._tenants.step // _CLAIM_EVERY_STEPS + 1) * _CLAIM_EVERY_STEPS

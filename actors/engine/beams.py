@@ -4,9 +4,9 @@ from itertools import islice
 from typing import NamedTuple
 
 from actors.engine.job import Job
-from actors.engine.sequence import Strand
+from actors.engine.sequence import Sequence
 from actors.requests import Beam, BeamRequest, FinishReason, Sampling, TokenLogprob
-from actors.step import Draw, Span, SpanResult
+from actors.step import SampleSpec, Span, SpanResult
 from kvcache import Chain, LayerGroup, MemoryPlan, Tier
 from kvcache.groups import blocks_for
 
@@ -55,60 +55,60 @@ class BeamSearch(Job):
 
     @property
     def progress(self) -> int:
-        first = self.strands[0]
+        first = self.seqs[0]
         return len(first.tokens) if len(first.tokens) > first.prompt_tokens else first.computed
 
-    def due(self) -> list[Strand]:
-        return [strand for strand in self.strands if strand.behind]
+    def due(self) -> list[Sequence]:
+        return [seq for seq in self.seqs if seq.behind]
 
-    def span(self, strand: Strand, count: int) -> Span:
-        draw = Draw(_GREEDY, strand.tokens, strand.prompt_tokens, logprobs=self._candidates)
-        return strand.span(count, draw if count == strand.behind else None)
+    def span(self, seq: Sequence, count: int) -> Span:
+        draw = SampleSpec(_GREEDY, seq.tokens, seq.prompt_tokens, logprobs=self._candidates)
+        return seq.span(count, draw if count == seq.behind else None)
 
-    def apply(self, strand: Strand, span: Span, result: SpanResult) -> None:
+    def apply(self, seq: Sequence, span: Span, result: SpanResult) -> None:
         if result.logprob is not None:
-            self._tops[strand] = result.logprob.top
-            if len(self._tops) == len(self.strands):
+            self._tops[seq] = result.logprob.top
+            if len(self._tops) == len(self.seqs):
                 self._choose()
 
     def release(self) -> None:
         # Twice as far, so that all its attempts together take no more than a few times its length.
         self.to_regain = max(self.to_regain, 2 * self.progress - len(self._request.prompt))
         super().release()
-        self._begin(self.strands[0].order)
+        self._begin(self.seqs[0].order)
 
     def _begin(self, order: int | None) -> None:
         prompt = self._request.prompt
-        strand = Strand(self._chain.copy(), list(prompt), len(prompt), self.policy)
-        strand.order = order
-        self.strands = [strand]
-        self._paths = {strand: _Path()}  # Likeliest first.
-        self._tops: dict[Strand, _Top] = {}
+        seq = Sequence(self._chain.copy(), list(prompt), len(prompt), self.policy)
+        seq.order = order
+        self.seqs = [seq]
+        self._paths = {seq: _Path()}  # Likeliest first.
+        self._tops: dict[Sequence, _Top] = {}
         self._finished: list[Beam] = []
 
     def _choose(self) -> None:
         request = self._request
-        length = len(self._paths[self.strands[0]].steps) + 1
+        length = len(self._paths[self.seqs[0]].steps) + 1
         banned = request.stop_tokens if length <= request.min_tokens else frozenset()
         candidates = [
-            (path.logprob + logprob, strand, token, logprob)
-            for strand, path in self._paths.items()
-            for token, logprob in self._contenders(self._tops[strand], banned)
+            (path.logprob + logprob, seq, token, logprob)
+            for seq, path in self._paths.items()
+            for token, logprob in self._contenders(self._tops[seq], banned)
         ]
         candidates.sort(key=lambda candidate: -candidate[0])
-        going_on: list[tuple[Strand, _Path]] = []
-        for rank, (total, strand, token, logprob) in enumerate(candidates):
+        going_on: list[tuple[Sequence, _Path]] = []
+        for rank, (total, seq, token, logprob) in enumerate(candidates):
             if len(going_on) == request.width:
                 break
             ends = token in request.stop_tokens or length == request.max_tokens
             if ends and rank >= request.width:
                 continue
-            step = TokenLogprob(token, logprob, self._tops[strand][: request.logprobs or 0])
-            path = _Path(total, (*self._paths[strand].steps, step))
+            step = TokenLogprob(token, logprob, self._tops[seq][: request.logprobs or 0])
+            path = _Path(total, (*self._paths[seq].steps, step))
             if ends:
                 self._finish(path, "stop" if token in request.stop_tokens else "length")
             else:
-                going_on.append((strand, path))
+                going_on.append((seq, path))
         if going_on and self._may_improve(going_on[0][1]):
             self._branch(going_on)
         else:
@@ -135,17 +135,17 @@ class BeamSearch(Job):
     def _may_improve(self, best: _Path) -> bool:
         return len(self._finished) < self._request.width or self._score(best) > self._finished[-1].score
 
-    def _branch(self, going_on: list[tuple[Strand, _Path]]) -> None:
+    def _branch(self, going_on: list[tuple[Sequence, _Path]]) -> None:
         """A beam's last child goes on in its place. The others fork, and must be computed no later."""
         heirs = dict(going_on)
-        paths: dict[Strand, _Path] = {}
-        for strand, path in going_on:
-            heir = heirs[strand] is path
-            paths[strand if heir else strand.branch([path.steps[-1].token], self.policy)] = path
-        for strand in self.strands:
-            if strand in heirs:
-                strand.append(heirs[strand].steps[-1].token)
+        paths: dict[Sequence, _Path] = {}
+        for seq, path in going_on:
+            heir = heirs[seq] is path
+            paths[seq if heir else seq.branch([path.steps[-1].token], self.policy)] = path
+        for seq in self.seqs:
+            if seq in heirs:
+                seq.append(heirs[seq].steps[-1].token)
             else:
-                strand.release()
-        self.strands = sorted(paths, key=lambda strand: strand in heirs)
+                seq.release()
+        self.seqs = sorted(paths, key=lambda seq: seq in heirs)
         self._paths, self._tops = paths, {}

@@ -18,13 +18,13 @@ from actors.engine.loop import EngineLoop
 from actors.engine.mailbox import Mailbox
 from actors.engine.purging import Purger
 from actors.engine.reporting import status_of
-from actors.engine.scheduler import Limits, Scheduler
+from actors.engine.scheduler import Scheduler, SchedulerLimits
 from actors.engine.startup import Placement, open_parts
 from actors.requests import GenerateRequest, Request, UnavailableError, Update
 from actors.step import SpanResult, Step
 from kvcache import KvCacheManager
 from kvcache.purges import PurgeLog
-from kvcache.transfer.tasks import Errand
+from kvcache.transfer.tasks import Task
 
 Result = TypeVar("Result")
 
@@ -44,7 +44,7 @@ class EngineCore:
             self.plan = cache.plan
             self._intake = Intake(cache, self.info.fingerprint, layout.vocab_size, parts.step_tokens)
             self._grammars = Grammars(self.checkpoint.path, self.info)
-            limits = Limits(
+            limits = SchedulerLimits(
                 parts.step_tokens,
                 config.max_queued_requests,
                 config.kv_cache.enable_block_reuse,
@@ -60,8 +60,8 @@ class EngineCore:
             self.purger = Purger(
                 cache, scheduler, purges, records, self._loop.call, place.clustered, time.time()
             )
-            if crew := parts.runner.crew:
-                crew.serve(self._loop.refuse)
+            if executor := parts.runner.executor:
+                executor.serve(self._loop.refuse)
             self._loop.start()
             self._stores = stores.pop_all()
             ranks.pop_all()
@@ -83,7 +83,7 @@ class EngineCore:
                 self._loop.cancel(job)
 
     @overload
-    async def ask(self, call: Callable[[KvCacheManager], Errand[Result]]) -> Result | None: ...
+    async def ask(self, call: Callable[[KvCacheManager], Task[Result]]) -> Result | None: ...
 
     @overload
     async def ask(self, call: Callable[[KvCacheManager], Result]) -> Result: ...
@@ -100,8 +100,8 @@ class EngineCore:
 
     @property
     def rank_pids(self) -> list[int]:
-        crew = self._parts.runner.crew
-        return [os.getpid(), *(crew.pids if crew else ())]
+        executor = self._parts.runner.executor
+        return [os.getpid(), *(executor.pids if executor else ())]
 
     @property
     def event_seq(self) -> int:

@@ -27,7 +27,7 @@ class Turn(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
-class Tenant:
+class TenantState:
     """It exists for as long as it has a job here."""
 
     name: str
@@ -45,7 +45,7 @@ class Tenant:
         return [*self.running, *(job for job in self.preempted if job.locks_pages)]
 
 
-class Claim(NamedTuple):
+class Preemption(NamedTuple):
     victims: list[Job]  # In the order in which they give way. The claimant may not need them all.
     takes_turn: bool = False
 
@@ -53,17 +53,17 @@ class Claim(NamedTuple):
 class Tenants:
     def __init__(self, seats: int) -> None:
         self.running: list[Job] = []  # In the order in which they started or resumed.
-        self.present: dict[str, Tenant] = {}
+        self.present: dict[str, TenantState] = {}
         self.free_seats = self._seats = seats
         self.step = 0  # The scheduler counts each that it plans.
         self._tickets = count()
 
-    def of(self, job: Job) -> Tenant:
+    def of(self, job: Job) -> TenantState:
         return self.present[job.policy.tenant]
 
     def arrive(self, job: Job) -> None:
         if (name := job.policy.tenant) not in self.present:
-            self.present[name] = Tenant(name, next(self._tickets), self.step)
+            self.present[name] = TenantState(name, next(self._tickets), self.step)
         self.of(job).jobs += 1
 
     def serve(self, grants: dict[Job, int]) -> None:
@@ -112,14 +112,14 @@ class Tenants:
         if not tenant.jobs:
             del self.present[tenant.name]
 
-    def claim_seats(self, job: Job) -> Claim | None:
+    def claim_seats(self, job: Job) -> Preemption | None:
         holders = {tenant: tenant.running for tenant in self.present.values() if tenant.running}
         return self._claim(job, holders, lambda each: each.width / self._seats, swapped_tokens=0)
 
-    def claim_room(self, job: Job, size: Size) -> Claim | None:
+    def claim_room(self, job: Job, size: Size) -> Preemption | None:
         """`size` is the most of the pool that a job holds, as a fraction."""
         holders = {tenant: tenant.holders() for tenant in self.present.values()}
-        return self._claim(job, holders, size, job.strands[0].goal)
+        return self._claim(job, holders, size, job.seqs[0].goal)
 
     def within_share(self, job: Job, size: Size) -> bool:
         """Whether its tenant, with this job, would hold no more than an equal part."""
@@ -128,7 +128,7 @@ class Tenants:
     def next_to_give_way(self, size: Size) -> Job:
         """For a running job that has to grow. A tenant's last job comes last, above all in its turn."""
 
-        def readiness(tenant: Tenant) -> tuple[bool, bool, float]:
+        def readiness(tenant: TenantState) -> tuple[bool, bool, float]:
             jobs = holders[tenant]
             if len(jobs) == 1 and self._in_turn(tenant):
                 return False, False, tenant.ticket
@@ -138,8 +138,8 @@ class Tenants:
         return holders[max(holders, key=readiness)][-1]
 
     def _claim(
-        self, job: Job, holders: dict[Tenant, list[Job]], size: Size, swapped_tokens: int
-    ) -> Claim | None:
+        self, job: Job, holders: dict[TenantState, list[Job]], size: Size, swapped_tokens: int
+    ) -> Preemption | None:
         """None unless the job fits once all the victims have gone, so that nobody gives way in vain."""
         claimant = self.of(job)
         holders.pop(claimant, None)
@@ -147,7 +147,7 @@ class Tenants:
         total = wanted + sum(size(each) for jobs in holders.values() for each in jobs)
         may_take_turn = not claimant.running or self.within_share(job, size)
 
-        def yielded(tenant: Tenant, takes_turn: bool) -> Iterator[tuple[float, int, Job]]:
+        def yielded(tenant: TenantState, takes_turn: bool) -> Iterator[tuple[float, int, Job]]:
             jobs = holders[tenant]
             held = sum(map(size, jobs))
             exposed = takes_turn and not self._shielded(tenant, claimant, swapped_tokens)
@@ -165,17 +165,17 @@ class Tenants:
             victims = [victim for _, _, victim in offers]
             alone = not claimant.running and len(victims) == sum(map(len, holders.values()))
             if victims and (alone or _fits(total - sum(map(size, victims)))):
-                return Claim(victims, takes_turn)
+                return Preemption(victims, takes_turn)
         return None
 
-    def _shielded(self, tenant: Tenant, claimant: Tenant, swapped_tokens: int) -> bool:
+    def _shielded(self, tenant: TenantState, claimant: TenantState, swapped_tokens: int) -> bool:
         """A turn is no shield against a tenant that it passed over, or a large job might never start."""
         if not claimant.running and claimant.ticket < tenant.ticket:
             return False
-        swapped_tokens = min(swapped_tokens, sum(job.strands[0].goal for job in tenant.running))
+        swapped_tokens = min(swapped_tokens, sum(job.seqs[0].goal for job in tenant.running))
         return self._in_turn(tenant, swapped_tokens)
 
-    def _in_turn(self, tenant: Tenant, swapped_tokens: int = 0) -> bool:
+    def _in_turn(self, tenant: TenantState, swapped_tokens: int = 0) -> bool:
         """A turn also lasts until its job is further than ever, so that starting over is no livelock."""
         if tenant.turn is None:
             return False
@@ -186,12 +186,12 @@ class Tenants:
         further = max(
             TURN_STEPS,
             # A prompt that started over gets twice as far, or its attempts would take quadratic time.
-            min(lost, job.strands[0].prompt_tokens - job.to_regain),
+            min(lost, job.seqs[0].prompt_tokens - job.to_regain),
             min(lost, swapped_tokens) // _RECOMPUTED_TOKENS_PER_TOKEN,
         )
         return not job.done and job.progress < max(progress, job.to_regain) + further
 
-    def _unseat(self, tenant: Tenant, job: Job) -> None:
+    def _unseat(self, tenant: TenantState, job: Job) -> None:
         tenant.running.remove(job)
         self.running.remove(job)
         tenant.seats -= job.width

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from actors.engine.grammar import Matcher
 from actors.engine.job import Job
-from actors.engine.sequence import Strand
+from actors.engine.sequence import Sequence
 from actors.requests import FinishReason, GenerateRequest, InvalidRequestError, TokenLogprob
-from actors.step import Draw, Span, SpanResult, Targets
+from actors.step import SampleSpec, Span, SpanResult, Targets
 from kvcache import Chain
 
 _NO_TOKENS: frozenset[int] = frozenset()
@@ -30,62 +30,62 @@ class Generation(Job):
         self._shared = shared
         tokens = [*request.prompt, *request.generated]
         chain.extend(request.generated)
-        strand = Strand(chain, tokens, len(request.prompt), request.cache)
-        super().__init__(request.cache, [strand])
+        seq = Sequence(chain, tokens, len(request.prompt), request.cache)
+        super().__init__(request.cache, [seq])
         self.family = request.family
         self._request = request
         self._matcher = matcher
         self._needs_tokens = matcher is not None or request.sampling.penalises
         self._prompt_logprobs: list[TokenLogprob] = []
         if request.prompt_logprobs is not None:
-            strand.max_hit = 0
+            seq.max_hit = 0
 
-    def span(self, strand: Strand, count: int) -> Span:
-        request, start = self._request, strand.computed + strand.under_way
+    def span(self, seq: Sequence, count: int) -> Span:
+        request, start = self._request, seq.computed + seq.in_flight
         draw = targets = None
-        if strand.max_hit is not None:
+        if seq.max_hit is not None:
             assert request.prompt_logprobs is not None
             if wanted := request.prompt[start + 1 : start + 1 + count]:
                 targets = Targets(wanted, request.prompt_logprobs)
-        made, unseen = start + count - strand.prompt_tokens, start + count - strand.goal
+        made, unseen = start + count - seq.prompt_tokens, start + count - seq.goal
         if unseen >= 0 and made < request.max_tokens:
             banned = request.stop_tokens if made < request.min_tokens else _NO_TOKENS
             allowed = self._matcher.allowed if self._matcher else None
-            draw = Draw(
+            draw = SampleSpec(
                 request.sampling,
-                strand.tokens,
-                strand.prompt_tokens,
+                seq.tokens,
+                seq.prompt_tokens,
                 banned,
                 request.logprobs,
                 allowed,
                 unseen,
             )
-        return strand.span(count, draw, targets)
+        return seq.span(count, draw, targets)
 
-    def tokens_ahead(self, strand: Strand) -> int | None:
-        if strand.max_hit is not None:
+    def tokens_ahead(self, seq: Sequence) -> int | None:
+        if seq.max_hit is not None:
             return None
-        if lacking := strand.goal - strand.computed - strand.under_way:
+        if lacking := seq.goal - seq.computed - seq.in_flight:
             return lacking
-        if strand.goal + 1 - strand.prompt_tokens >= self._request.max_tokens:
+        if seq.goal + 1 - seq.prompt_tokens >= self._request.max_tokens:
             return 0
         return None if self._needs_tokens else 1
 
-    def apply(self, strand: Strand, span: Span, result: SpanResult) -> None:
-        if strand.max_hit is not None:
+    def apply(self, seq: Sequence, span: Span, result: SpanResult) -> None:
+        if seq.max_hit is not None:
             self._prompt_logprobs[span.start : span.end] = result.target_logprobs
-            strand.max_hit = len(self._prompt_logprobs)  # Rows that have been read may come from the cache.
-        if strand.computed < strand.goal:
+            seq.max_hit = len(self._prompt_logprobs)  # Rows that have been read may come from the cache.
+        if seq.computed < seq.goal:
             return
         update = self.outbox()
-        if strand.max_hit is not None:
-            update.prompt_logprobs, strand.max_hit = self._prompt_logprobs, None
+        if seq.max_hit is not None:
+            update.prompt_logprobs, seq.max_hit = self._prompt_logprobs, None
         if result.token is not None:
-            strand.append(result.token)
+            seq.append(result.token)
             update.tokens.append(result.token)
             if result.logprob is not None:
                 update.logprobs.append(result.logprob)
-        update.finish = self._finish(strand, result.token)
+        update.finish = self._finish(seq, result.token)
         self.done = update.finish is not None
         if self._matcher and result.token is not None and not self.done:
             try:
@@ -93,7 +93,7 @@ class Generation(Job):
             except InvalidRequestError as error:
                 self.done, self.error = True, error
 
-    def _finish(self, strand: Strand, token: int | None) -> FinishReason | None:
+    def _finish(self, seq: Sequence, token: int | None) -> FinishReason | None:
         if token in self._request.stop_tokens:
             return "stop"
-        return "length" if strand.goal - strand.prompt_tokens >= self._request.max_tokens else None
+        return "length" if seq.goal - seq.prompt_tokens >= self._request.max_tokens else None

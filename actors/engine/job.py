@@ -5,12 +5,12 @@ from collections import Counter
 from dataclasses import replace
 from itertools import zip_longest
 
-from actors.engine.sequence import Strand
+from actors.engine.sequence import Sequence
 from actors.requests import CachePolicy, CacheReport, Update
 from actors.step import Span, SpanResult
 from kvcache import Hit, Tier
 from kvcache.keys import Key
-from kvcache.transfer.tasks import Errand
+from kvcache.transfer.tasks import Task
 
 HIT_SOURCES = ("device", "host", "disk", "peer")
 
@@ -22,16 +22,16 @@ class Job(ABC):
     family: str | None = None
     item_tokens = 0  # What it has to compute besides its prompt, if that is known beforehand.
 
-    def __init__(self, policy: CachePolicy, strands: list[Strand]) -> None:
+    def __init__(self, policy: CachePolicy, seqs: list[Sequence]) -> None:
         self.policy = policy
-        self.strands = strands  # All that hold a lease or want one.
+        self.seqs = seqs  # All that hold a lease or want one.
         self.update: Update | None = None
         self.error: Exception | None = None
         self.done = False
         self.report: CacheReport | None = None
         self.reported = False
         self.fetched = range(0)  # The blocks that were imported from a peer for it.
-        self.fetch: Errand[range] | None = None  # Its blocks on their way from the connector.
+        self.fetch: Task[range] | None = None  # Its blocks on their way from the connector.
         self.cold_tiers: list[Tier] | None = None  # Where its blocks lay before they were prefetched.
         self.awaits: Key | None = None  # A block of its prompt that another job is computing.
         self.suspect = False  # It was in a step that failed, so it next runs alone.
@@ -43,28 +43,28 @@ class Job(ABC):
     @property
     def progress(self) -> int:
         """How far it has got, in tokens. A release sets it back."""
-        return self.strands[0].computed
+        return self.seqs[0].computed
 
     @property
     def locks_pages(self) -> bool:
-        return any(strand.lease and strand.lease.running for strand in self.strands)
+        return any(seq.lease and seq.lease.running for seq in self.seqs)
 
-    def due(self) -> list[Strand]:
+    def due(self) -> list[Sequence]:
         """The strands to compute now. None is computed in an earlier step than one before it."""
-        return self.strands
+        return self.seqs
 
     @abstractmethod
-    def span(self, strand: Strand, count: int) -> Span: ...
+    def span(self, seq: Sequence, count: int) -> Span: ...
 
     @abstractmethod
-    def apply(self, strand: Strand, span: Span, result: SpanResult) -> None:
+    def apply(self, seq: Sequence, span: Span, result: SpanResult) -> None:
         """Take in a computed span, which the strand has already committed."""
 
-    def tokens_ahead(self, strand: Strand) -> int | None:
+    def tokens_ahead(self, seq: Sequence) -> int | None:
         """How many tokens could follow the step that is under way. None if that takes its results."""
         return None
 
-    def make_do(self, strand: Strand) -> bool:
+    def make_do(self, seq: Sequence) -> bool:
         """Whether the job can get on in this step though this strand finds no room."""
         return False
 
@@ -75,13 +75,13 @@ class Job(ABC):
     def release(self) -> None:
         """Give up every page. The job can start again from what the cache still has."""
         self.to_regain = max(self.to_regain, self.progress)
-        for strand in self.strands:
-            strand.release()
+        for seq in self.seqs:
+            seq.release()
 
     def stop_storing(self) -> None:
         self.policy = replace(self.policy, store=False)
-        for strand in self.strands:
-            strand.policy = self.policy
+        for seq in self.seqs:
+            seq.policy = self.policy
 
     def outbox(self) -> Update:
         if self.update is None:

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 from actors.engine.job import Job
 from actors.engine.mailbox import Mailbox, wake
 from actors.engine.scheduler import Scheduler
-from actors.engine.scheduler_output import Batch
+from actors.engine.scheduler_output import SchedulerOutput
 from actors.engine.speed import StepClock
 from actors.requests import QueueFullError, UnavailableError
 from actors.step import SpanResult, Step
 from actors.worker.profiling import marked
 from kvcache import KvCacheManager
-from kvcache.transfer.tasks import Errand
+from kvcache.transfer.tasks import Task
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ _REPORT_S = 0.02
 class _Flight(NamedTuple):
     """A step that is under way."""
 
-    batch: Batch
+    batch: SchedulerOutput
     started: float
     finish: Callable[[], list[SpanResult]] | Exception  # The latter if it could not even be launched.
 
@@ -61,7 +61,7 @@ class EngineLoop:
         self._lock = threading.Lock()
         self._inbox: deque[Callable[[], None]] = deque()
         self._mailboxes: dict[Job, Mailbox] = {}
-        self._errands: dict[Future[Any], Errand[Any]] = {}
+        self._tasks: dict[Future[Any], Task[Any]] = {}
         self._flush_s = 0.0
         self._thread = threading.Thread(target=self._main, name="saltern-engine", daemon=True)
 
@@ -107,8 +107,8 @@ class EngineLoop:
                 future.set_exception(UnavailableError("the engine has failed"))
                 raise
             else:
-                if isinstance(result, Errand):
-                    self._errands[future] = result
+                if isinstance(result, Task):
+                    self._tasks[future] = result
                 else:
                     future.set_result(result)
 
@@ -173,7 +173,7 @@ class EngineLoop:
         self._land(flight)
         self._deliver(force_report=False)
 
-    def _launch(self, batch: Batch) -> _Flight:
+    def _launch(self, batch: SchedulerOutput) -> _Flight:
         started = time.monotonic()
         try:
             return _Flight(batch, started, self._launch_step(batch.step))
@@ -191,7 +191,7 @@ class EngineLoop:
         except UnavailableError:
             raise
         except Exception as error:
-            logger.exception("A step of %d sequences failed.", len(batch.pieces))
+            logger.exception("A step of %d sequences failed.", len(batch.scheduled))
             self._scheduler.fail(batch, f"the model failed on this request ({type(error).__name__})")
             return
         began, self._landed = max(flight.started, self._landed), time.monotonic()
@@ -214,14 +214,14 @@ class EngineLoop:
                 woken.append(mailbox)
             job.update = None
         wake(woken)
-        for future in [future for future, errand in self._errands.items() if errand.done]:
-            future.set_result(self._errands.pop(future).result)
+        for future in [future for future, task in self._tasks.items() if task.done]:
+            future.set_result(self._tasks.pop(future).result)
 
     def _turn_away(self) -> list[Job]:
         assert self.stopped is not None
         while self._inbox:
             self._inbox.popleft()()
-        for future in self._errands:
+        for future in self._tasks:
             future.set_exception(self.stopped)
         for mailbox in self._mailboxes.values():
             mailbox.put(None, UnavailableError(str(self.stopped)))

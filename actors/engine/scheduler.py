@@ -9,7 +9,7 @@ from actors.engine.budget import LEAST_CONTEXT_PER_COST, ONE_TOKEN, Want, divide
 from actors.engine.fairness import Tenants
 from actors.engine.job import Job
 from actors.engine.reserving import Reserver
-from actors.engine.scheduler_output import Batch, Piece, has_room, pieces_ahead
+from actors.engine.scheduler_output import ScheduledSequence, SchedulerOutput, has_room, schedule_ahead
 from actors.engine.waiting import WaitingRoom
 from actors.requests import RequestFailedError
 from actors.step import SpanResult
@@ -21,7 +21,7 @@ _PREFETCHED = 4  # How many waiting jobs have their pages raised ahead of their 
 
 
 @dataclass(frozen=True, slots=True)
-class Limits:
+class SchedulerLimits:
     max_num_tokens: int
     max_queued_requests: int
     reuses: bool = True
@@ -36,7 +36,7 @@ class Scheduler:
     """
 
     def __init__(
-        self, cache: KvCacheManager, limits: Limits, replica: str, purges: PurgeLog | None = None
+        self, cache: KvCacheManager, limits: SchedulerLimits, replica: str, purges: PurgeLog | None = None
     ) -> None:
         """`purges` are those that have been applied, as the purger keeps them."""
         self._tenants = Tenants(cache.plan.max_batch_size)
@@ -66,8 +66,8 @@ class Scheduler:
         self._tenants.arrive(job)
         if turned_away:
             self._end(turned_away, self.waiting.full())
-        if job.strands[0].max_hit is None:
-            job.fetch = self._cache.fetch(job.strands[0].chain, job.policy.owner)
+        if job.seqs[0].max_hit is None:
+            job.fetch = self._cache.fetch(job.seqs[0].chain, job.policy.owner)
 
     def stop_storing(self, scopes: set[Scope]) -> None:
         """Requests that began before a purge finish, and leave nothing behind."""
@@ -80,30 +80,30 @@ class Scheduler:
         if not job.done:
             self._end(job)
 
-    def plan(self) -> Batch | None:
+    def plan(self) -> SchedulerOutput | None:
         self.unsettled = False
         setbacks = self._reserver.setbacks
-        pieces, wants = self._wants()
+        scheduled, wants = self._wants()
         finished = self._admission.run(wants, may_preempt=True)
         if setbacks != self._reserver.setbacks:
-            pieces = self._still_running(pieces)
+            scheduled = self._still_running(scheduled)
             wants = {job: wants[job] for job in self.running if job in wants}
-        grants = self._grants(len(pieces), wants)
+        grants = self._grants(len(scheduled), wants)
         self._tenants.serve(grants)
         if len(grants) > len(wants):
-            pieces = [piece for piece in pieces if grants[piece.job]]
+            scheduled = [entry for entry in scheduled if grants[entry.job]]
         for job in wants:
             if job in self.running:  # Making room for a job takes others away.
-                pieces += self._continue(job, grants[job])
+                scheduled += self._continue(job, grants[job])
         if setbacks != self._reserver.setbacks:
-            pieces, finished = self._still_running(pieces), False
+            scheduled, finished = self._still_running(scheduled), False
         self.unsettled |= not finished
         self._prefetch()
         if self._cache.stalled:
-            return self._unstall(pieces)
-        return self._batch(pieces)
+            return self._unstall(scheduled)
+        return self._batch(scheduled)
 
-    def plan_ahead(self, batch: Batch) -> Batch | None:
+    def plan_ahead(self, batch: SchedulerOutput) -> SchedulerOutput | None:
         """The step after `batch`, which is the only one under way. None if it has to wait for the results.
 
         It takes every decoding job or none, since one that sat out alternate steps would run at half speed.
@@ -111,64 +111,64 @@ class Scheduler:
         """
         if self._reserver.recurrent or any(job.suspect for job in (*self.running, *self.preempted)):
             return None
-        if (going_on := pieces_ahead(batch, self.running)) is None:
+        if (going_on := schedule_ahead(batch, self.running)) is None:
             return None
-        pieces, sources, lacking = going_on
+        scheduled, sources, lacking = going_on
         wants = {
-            job: Want(count, count == 1, 1 if count == 1 else self._reserver.token_cost(job.strands[0]))
+            job: Want(count, count == 1, 1 if count == 1 else self._reserver.token_cost(job.seqs[0]))
             for job, count in lacking.items()
         }
         if not self._admission.run(wants, may_preempt=False):
             return None
-        grants = self._grants(len(pieces), wants)
-        if len(grants) > len(wants) and not all(grants[piece.job] for piece in pieces):
+        grants = self._grants(len(scheduled), wants)
+        if len(grants) > len(wants) and not all(grants[entry.job] for entry in scheduled):
             return None
         for job in wants:
-            strand = job.due()[0]
-            if count := grants[job] if job in lacking else min(grants[job], strand.behind):
-                if not has_room(strand, strand.computed + strand.under_way + count):
+            seq = job.due()[0]
+            if count := grants[job] if job in lacking else min(grants[job], seq.behind):
+                if not has_room(seq, seq.computed + seq.in_flight + count):
                     return None
-                pieces.append(Piece(job, strand, count))
+                scheduled.append(ScheduledSequence(job, seq, count))
         self._tenants.serve(grants)
         self._prefetch()
-        if ahead := self._batch(pieces):
+        if ahead := self._batch(scheduled):
             for index, source in sources.items():
                 ahead.step.spans[index].token_from = source
         return ahead
 
-    def apply(self, batch: Batch, results: list[SpanResult]) -> None:
+    def apply(self, batch: SchedulerOutput, results: list[SpanResult]) -> None:
         self.counters["computed_tokens"] += batch.tokens
         outcomes = []
-        for (job, strand, _), lease, span, result in zip(
-            batch.pieces, batch.leases, batch.step.spans, results, strict=True
+        for (job, seq, _), lease, span, result in zip(
+            batch.scheduled, batch.leases, batch.step.spans, results, strict=True
         ):
-            if strand.lease is not lease:  # It stopped, failed or was cancelled after the step was planned.
+            if seq.lease is not lease:  # It stopped, failed or was cancelled after the step was planned.
                 lease.discard_step()
                 self.counters["wasted_tokens"] += len(span.tokens)
                 continue
             job.suspect = False
             if result.error is None:
-                strand.commit(span.end)
+                seq.commit(span.end)
             else:
                 lease.abort_step()
-            outcomes.append((job, strand, span, result))
-        for job, strand, span, result in outcomes:
+            outcomes.append((job, seq, span, result))
+        for job, seq, span, result in outcomes:
             if job.done:
                 continue
             if result.error is not None:
                 self._end(job, RequestFailedError(result.error))
                 continue
-            job.apply(strand, span, result)
+            job.apply(seq, span, result)
             if job.done:
                 self._end(job, job.error)
             elif job.update is not None:
                 self.changed[job] = None
 
-    def fail(self, batch: Batch, reason: str) -> None:
+    def fail(self, batch: SchedulerOutput, reason: str) -> None:
         """The whole step failed. Its jobs run one at a time from here, until the one to blame fails alone."""
-        alone = len({piece.job for piece in batch.pieces}) == 1
-        held = zip(batch.pieces, batch.leases, strict=True)
-        jobs = dict.fromkeys(job for (job, strand, _), lease in held if strand.lease is lease)
+        alone = len({entry.job for entry in batch.scheduled}) == 1
+        held = zip(batch.scheduled, batch.leases, strict=True)
+        jobs = dict.fromkeys(job for (job, seq, _), lease in held if seq.lease is lease)
         for lease in batch.leases:
             lease.abort_step()
         for job in jobs:
@@ -178,50 +178,50 @@ class Scheduler:
                 job.release()
                 job.suspect = True
 
-    def _wants(self) -> tuple[list[Piece], dict[Job, Want]]:
+    def _wants(self) -> tuple[list[ScheduledSequence], dict[Job, Want]]:
         """Most jobs lack one token and have the room for it, and their pieces are made here and now."""
-        pieces, wants = [], {}
+        scheduled, wants = [], {}
         for job in self.running:
-            strand = job.strands[0]
-            lease = strand.lease
-            if lease and strand.computed + 1 == strand.goal <= lease.quiet_tokens and len(job.strands) == 1:
-                pieces.append(Piece(job, strand, 1))
+            seq = job.seqs[0]
+            lease = seq.lease
+            if lease and seq.computed + 1 == seq.goal <= lease.quiet_tokens and len(job.seqs) == 1:
+                scheduled.append(ScheduledSequence(job, seq, 1))
             else:
                 wants[job] = self._reserver.want(job)
-        return pieces, wants
+        return scheduled, wants
 
-    def _grants(self, pieces: int, wants: dict[Job, Want]) -> dict[Job, int]:
+    def _grants(self, scheduled: int, wants: dict[Job, Want]) -> dict[Job, int]:
         """The tokens for each of `wants`. If the budget is short, also for the jobs that have pieces."""
         deep = self._reserver.deep_decoders(wants) if len(self._tenants.present) > 1 else {}
         demand = wants | deep
-        pieces -= len(demand) - len(wants)
-        if pieces + sum(want.cost for want in demand.values()) <= self._budget:
+        scheduled -= len(demand) - len(wants)
+        if scheduled + sum(want.cost for want in demand.values()) <= self._budget:
             return {job: want.tokens for job, want in wants.items()}
         tenants = sorted(self._tenants.present.values(), key=lambda tenant: tenant.served_at)
         demands = [{job: demand.get(job, ONE_TOKEN) for job in tenant.running} for tenant in tenants]
         return divide(self._budget, demands, self._tenants.step)
 
-    def _still_running(self, pieces: list[Piece]) -> list[Piece]:
+    def _still_running(self, scheduled: list[ScheduledSequence]) -> list[ScheduledSequence]:
         running = set(self.running)
-        return [piece for piece in pieces if piece.job in running]
+        return [entry for entry in scheduled if entry.job in running]
 
-    def _continue(self, job: Job, grant: int) -> list[Piece]:
-        pieces: list[Piece] = []
-        for strand in job.due():
-            if strand.lease is None and not grant:
+    def _continue(self, job: Job, grant: int) -> list[ScheduledSequence]:
+        scheduled: list[ScheduledSequence] = []
+        for seq in job.due():
+            if seq.lease is None and not grant:
                 continue
-            while (count := self._reserver.fit(job, strand, grant, joins=True)) is None:
-                if job.make_do(strand):
+            while (count := self._reserver.fit(job, seq, grant, joins=True)) is None:
+                if job.make_do(seq):
                     break
                 if not self._make_room(job):
                     return []
             # Prepare it even with no tokens to spend, or the cache would go on thinking that it waits.
-            if count is not None and self._reserver.prepare(strand) and count:
-                pieces.append(Piece(job, strand, count))
+            if count is not None and self._reserver.prepare(seq) and count:
+                scheduled.append(ScheduledSequence(job, seq, count))
                 grant -= count
             else:
                 grant = 0  # The strands behind it must not overtake it.
-        return pieces
+        return scheduled
 
     def _make_room(self, job: Job) -> bool:
         """Preempt one job. False if that was this one, or if it is alone and has to shrink."""
@@ -239,27 +239,27 @@ class Scheduler:
             return
         for job in islice(self.waiting, _PREFETCHED):
             if job.cold_tiers is None:
-                strand = job.strands[0]
-                job.cold_tiers = strand.match(self._cache).tiers()
+                seq = job.seqs[0]
+                job.cold_tiers = seq.match(self._cache).tiers()
                 if any(job.cold_tiers):
-                    self._cache.prefetch(strand.chain.keys)
+                    self._cache.prefetch(seq.chain.keys)
 
-    def _unstall(self, pieces: list[Piece]) -> Batch | None:
+    def _unstall(self, scheduled: list[ScheduledSequence]) -> SchedulerOutput | None:
         """There is no room below for what suspended jobs hold. The youngest that holds any must recompute."""
-        holders = [job for job in (*self.running, *self.preempted) if any(s.lease for s in job.strands)]
+        holders = [job for job in (*self.running, *self.preempted) if any(s.lease for s in job.seqs)]
         holders.sort(key=lambda job: not job.locks_pages)
         holders[-1].release()
         self.counters["recomputes"] += 1
         self.unsettled = True
-        return self._batch([piece for piece in pieces if piece.job is not holders[-1]])
+        return self._batch([entry for entry in scheduled if entry.job is not holders[-1]])
 
-    def _batch(self, pieces: list[Piece]) -> Batch | None:
-        if suspects := [job for job, _, _ in pieces if job.suspect]:
-            pieces = [piece for piece in pieces if piece.job is suspects[0]]
-        if not pieces:
+    def _batch(self, scheduled: list[ScheduledSequence]) -> SchedulerOutput | None:
+        if suspects := [job for job, _, _ in scheduled if job.suspect]:
+            scheduled = [entry for entry in scheduled if entry.job is suspects[0]]
+        if not scheduled:
             return None
         self._tenants.step += 1
-        return Batch.begin(pieces)
+        return SchedulerOutput.begin(scheduled)
 
     def _end(self, job: Job, error: Exception | None = None) -> None:
         job.done, job.error = True, error

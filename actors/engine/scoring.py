@@ -1,10 +1,10 @@
 """Requests that score many items behind one query. The query goes through the cache, and no item does."""
 
-from collections.abc import Sequence
+from collections import abc
 from dataclasses import replace
 
 from actors.engine.job import Job
-from actors.engine.sequence import Strand
+from actors.engine.sequence import Sequence
 from actors.requests import ScoreRequest
 from actors.step import Labels, Packing, Span, SpanResult
 from kvcache import Chain, MemoryPlan
@@ -20,7 +20,7 @@ class _Scoring(Job):
         self._request = request
         self._prefix = [] if request.item_first else request.query
         self._suffix = request.query if request.item_first else []
-        self._base = Strand(chain, list(self._prefix), len(self._prefix), request.cache)
+        self._base = Sequence(chain, list(self._prefix), len(self._prefix), request.cache)
         super().__init__(request.cache, [self._base])
         self._scores: dict[int, list[float]] = {}
         self._empty = [index for index in range(len(request.items)) if not self._size(index)]
@@ -31,9 +31,9 @@ class _Scoring(Job):
 
     @property
     def progress(self) -> int:
-        return self._base.computed + sum(map(self._own_tokens, self.strands[1:])) + self._scored_tokens
+        return self._base.computed + sum(map(self._own_tokens, self.seqs[1:])) + self._scored_tokens
 
-    def _own_tokens(self, fork: Strand) -> int:
+    def _own_tokens(self, fork: Sequence) -> int:
         """Where the pool is too small to keep the query, each fork computes that too."""
         return max(0, fork.computed - self._base.computed)
 
@@ -43,10 +43,10 @@ class _Scoring(Job):
     def _item(self, index: int) -> list[int]:
         return self._request.items[index] + self._suffix
 
-    def _labels(self, rows: Sequence[int]) -> Labels | None:
+    def _labels(self, rows: abc.Sequence[int]) -> Labels | None:
         return Labels(rows, self._request.labels, self._request.apply_softmax) if rows else None
 
-    def _record(self, indexes: Sequence[int], scores: list[float]) -> None:
+    def _record(self, indexes: abc.Sequence[int], scores: list[float]) -> None:
         self._scores.update(dict.fromkeys(indexes, scores))
         if len(self._scores) == len(self._request.items):
             update = self.outbox()
@@ -64,16 +64,16 @@ class PackedScoring(_Scoring):
         self._readings: dict[int, list[int]] = {}  # The items to read at each offset, in rising order.
         self._next_round()
 
-    def span(self, strand: Strand, count: int) -> Span:
-        start, end, prefix = strand.computed, strand.computed + count, len(self._prefix)
+    def span(self, seq: Sequence, count: int) -> Span:
+        start, end, prefix = seq.computed, seq.computed + count, len(self._prefix)
         rows = [offset - start for offset in self._readings if start <= offset < end]
         packing = Packing(prefix, self._positions[: end - prefix]) if end > prefix else None
-        return strand.span(count, labels=self._labels(rows), packing=packing)
+        return seq.span(count, labels=self._labels(rows), packing=packing)
 
-    def apply(self, strand: Strand, span: Span, result: SpanResult) -> None:
+    def apply(self, seq: Sequence, span: Span, result: SpanResult) -> None:
         for row, scores in zip(span.labels.rows if span.labels else (), result.scores, strict=True):
             self._record(self._readings.pop(span.start + row), scores)
-        if not (strand.behind or self.done):
+        if not (seq.behind or self.done):
             self._scored_tokens += len(self._positions)
             self._next_round()
 
@@ -98,35 +98,35 @@ class ForkedScoring(_Scoring):
 
     def __init__(self, request: ScoreRequest, chain: Chain) -> None:
         super().__init__(request, chain)
-        self._forks: dict[Strand, int] = {}
+        self._forks: dict[Sequence, int] = {}
         self._most_forks = _FORKS_AT_ONCE
         self._keeps_query = bool(self._prefix)
         self._fill()
 
-    def due(self) -> list[Strand]:
+    def due(self) -> list[Sequence]:
         base = self._base
         return [base] if base.behind and (self._keeps_query or self._empty) else list(self._forks)
 
-    def span(self, strand: Strand, count: int) -> Span:
-        read = count == strand.behind and (strand is not self._base or self._empty)
-        return strand.span(count, labels=self._labels([count - 1] if read else []))
+    def span(self, seq: Sequence, count: int) -> Span:
+        read = count == seq.behind and (seq is not self._base or self._empty)
+        return seq.span(count, labels=self._labels([count - 1] if read else []))
 
-    def apply(self, strand: Strand, span: Span, result: SpanResult) -> None:
-        if strand.behind:
+    def apply(self, seq: Sequence, span: Span, result: SpanResult) -> None:
+        if seq.behind:
             return
-        if strand is not self._base:
-            self._scored_tokens += self._own_tokens(strand)
-            self._record([self._forks.pop(strand)], result.scores[0])
-            strand.release()
+        if seq is not self._base:
+            self._scored_tokens += self._own_tokens(seq)
+            self._record([self._forks.pop(seq)], result.scores[0])
+            seq.release()
         elif self._empty:
             self._record(self._empty, result.scores[0])
             self._empty = []
-        if strand is self._base and not self._keeps_query:
-            strand.release()
+        if seq is self._base and not self._keeps_query:
+            seq.release()
         self._fill()
 
-    def make_do(self, strand: Strand) -> bool:
-        return strand in self._forks and strand is not next(iter(self._forks))
+    def make_do(self, seq: Sequence) -> bool:
+        return seq in self._forks and seq is not next(iter(self._forks))
 
     def shrink(self) -> bool:
         if self._most_forks == 1 and not self._keeps_query:
@@ -150,7 +150,7 @@ class ForkedScoring(_Scoring):
             self._forks[self._base.branch(self._item(index), replace(self.policy, store=False))] = index
         for fork in self._forks:
             fork.order = self._base.order
-        self.strands = [self._base, *self._forks]
+        self.seqs = [self._base, *self._forks]
 
 
 def scoring_job(request: ScoreRequest, chain: Chain, plan: MemoryPlan, max_num_tokens: int) -> Job:

@@ -1,13 +1,14 @@
 """One token sequence on its way through the model."""
 
-from collections.abc import Iterator, Sequence
+from collections import abc
+from collections.abc import Iterator
 
 from actors.requests import CachePolicy
-from actors.step import Draw, Labels, Packing, Span, Targets
+from actors.step import Labels, Packing, SampleSpec, Span, Targets
 from kvcache import Chain, Hit, KvCacheManager, Lease, LeaseOptions, PageLostError
 
 
-class Strand:
+class Sequence:
     """It is always some tokens behind its goal. It can lose its lease at any time and take another."""
 
     __slots__ = (
@@ -15,6 +16,7 @@ class Strand:
         "chain",
         "computed",
         "goal",
+        "in_flight",
         "lease",
         "max_hit",
         "order",
@@ -22,7 +24,6 @@ class Strand:
         "policy",
         "prompt_tokens",
         "tokens",
-        "under_way",
     )
 
     def __init__(self, chain: Chain, tokens: list[int], prompt_tokens: int, policy: CachePolicy) -> None:
@@ -33,10 +34,10 @@ class Strand:
         self.goal = len(tokens)
         self._chained = len(chain)
         self.computed = 0
-        self.under_way = 0  # Tokens after those, in steps that have been planned and not applied.
+        self.in_flight = 0  # Tokens after those, in steps that have been planned and not applied.
         self.lease: Lease | None = None
         self.max_hit: int | None = None
-        self.origin: tuple[Strand, int] | None = None  # A strand with the same first tokens, and how many.
+        self.origin: tuple[Sequence, int] | None = None  # A strand with the same first tokens, and how many.
         self.order: int | None = None  # Kept between leases, so that starting over is no new claim.
 
     @property
@@ -54,11 +55,11 @@ class Strand:
         self.tokens[self._chained :] = tokens
         self.computed, self.goal = min(self.computed, self._chained), len(self.tokens)
 
-    def branch(self, tokens: Sequence[int], policy: CachePolicy) -> "Strand":
+    def branch(self, tokens: abc.Sequence[int], policy: CachePolicy) -> "Sequence":
         """A strand that goes on from all of this one's tokens with others."""
         chain = self.chain.copy()
         chain.extend(tokens)
-        child = Strand(chain, [*self.tokens, *tokens], self.prompt_tokens, policy)
+        child = Sequence(chain, [*self.tokens, *tokens], self.prompt_tokens, policy)
         child.origin, child.order = (self, len(self.tokens)), self.order
         return child
 
@@ -100,25 +101,25 @@ class Strand:
     def span(
         self,
         count: int,
-        draw: Draw | None = None,
+        draw: SampleSpec | None = None,
         targets: Targets | None = None,
         labels: Labels | None = None,
         packing: Packing | None = None,
     ) -> Span:
         assert self.lease is not None
-        start = self.computed + self.under_way
+        start = self.computed + self.in_flight
         tokens = self.tokens[start : start + count] or [0]  # A token that is still being drawn.
         return Span(tokens, start, self.lease.frozen_tables(), draw, targets, labels, packing)
 
     def commit(self, end: int) -> None:
         assert self.lease is not None
-        self.computed, self.under_way = end, self.computed + self.under_way - end
+        self.computed, self.in_flight = end, self.computed + self.in_flight - end
         self.lease.commit(end if end <= self._chained else self._chained)
 
     def release(self) -> None:
         if self.lease is not None:
             self.lease.release()
-        self.lease, self.computed, self.under_way = None, 0, 0
+        self.lease, self.computed, self.in_flight = None, 0, 0
 
     def _limit(self) -> int:
         # The last token is always computed, for its logits.

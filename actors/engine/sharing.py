@@ -19,32 +19,30 @@ class Computing:
             self.add(job)
 
     def add(self, job: Job) -> None:
-        strand = job.strands[0]
-        if strand.lease is None:
+        seq = job.seqs[0]
+        if seq.lease is None:
             return
         if job.family is not None:
             self._families.setdefault(job.family, job)
-        if self._reuses and strand.policy.store and strand.computed < strand.prompt_tokens:
-            size = strand.chain.tokens_per_block
+        if self._reuses and seq.policy.store and seq.computed < seq.prompt_tokens:
+            size = seq.chain.tokens_per_block
             # One block back, because the snapshot of a recurrent state is published a step late.
-            self._keys.update(
-                strand.chain.keys[max(0, strand.computed // size - 1) : strand.prompt_tokens // size]
-            )
+            self._keys.update(seq.chain.keys[max(0, seq.computed // size - 1) : seq.prompt_tokens // size])
 
     def still_awaited(self, job: Job) -> bool:
         """Whether to wait without even looking at the cache. Points a sibling at the strand to fork."""
-        strand = job.strands[0]
-        if job.family is not None and (leader := self._families.get(job.family)) and strand.max_hit is None:
+        seq = job.seqs[0]
+        if job.family is not None and (leader := self._families.get(job.family)) and seq.max_hit is None:
             if self._recurrent:  # The leader's state moves on at its own pace, so wait for its snapshot.
-                return leader.strands[0].computed < strand.prompt_tokens
-            strand.origin = (leader.strands[0], strand.prompt_tokens - 1)
-            return leader.strands[0].computed < strand.prompt_tokens - 1
+                return leader.seqs[0].computed < seq.prompt_tokens
+            seq.origin = (leader.seqs[0], seq.prompt_tokens - 1)
+            return leader.seqs[0].computed < seq.prompt_tokens - 1
         return job.awaits in self._keys
 
     def worth_awaiting(self, job: Job, hit: Hit) -> bool:
         """Whether a running job will soon publish something that would lengthen this hit."""
         chain, job.awaits = hit.chain, None
-        if job.strands[0].max_hit is not None:
+        if job.seqs[0].max_hit is not None:
             return False
         size, matched = chain.tokens_per_block, max(hit.tokens, hit.branch_tokens)
         blocks = [matched // size] + ([matched // size - 1] if hit.tokens < matched else [])

@@ -20,7 +20,7 @@ from actors.models.layout import ModelLayout
 from actors.models.locating import open_checkpoint
 from actors.requests import ModelInfo, Sampling
 from actors.resources import usable_cpus
-from actors.step import Draw, Span, Step
+from actors.step import SampleSpec, Span, Step
 from actors.worker.ranks.launching import ChildRank, Launcher
 from actors.worker.runner import ModelRunner
 from kvcache import KvCacheManager, MemoryPlan
@@ -139,7 +139,7 @@ def _time_steps(runner: ModelRunner, plan: MemoryPlan, budget: int) -> StepClock
             for group in pool.groups:
                 blocks = 1 if plan.groups[group].recurrent else blocks_for(tokens, plan.tokens_per_block)
                 tables[group] = [next(slots[block % plan.shards]) for block in range(blocks)]
-        draw = Draw(Sampling(temperature=0), [0] * tokens, tokens)
+        draw = SampleSpec(Sampling(temperature=0), [0] * tokens, tokens)
         start = time.monotonic()
         runner.run(Step([Span([0] * tokens, 0, tables, draw)]))
         if run:  # The first touches every weight for the first time.

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 from transformers import CONFIG_MAPPING, AutoConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from actors.backends.groups import AttentionGroup, Groups, MambaGroup
+from actors.backends.groups import AttentionSpec, GroupSpecs, MambaSpec
 from actors.models.checkpoint import Checkpoint
 from actors.models.errors import ModelError
-from actors.models.specs import VARIATIONS, Variation
+from actors.models.specs import MODEL_SPECS, ModelSpec
 
 FULL, WINDOW, MAMBA = "full_attention", "sliding_attention", "linear_attention"
 
@@ -26,9 +26,9 @@ class Place(NamedTuple):
 @dataclass(frozen=True)
 class Architecture:
     config: Any  # transformers' configuration of the text model.
-    groups: Groups
+    groups: GroupSpecs
     places: tuple[Place, ...]
-    variation: Variation | None  # Of the tuned decoder. Without one, transformers' own code runs.
+    spec: ModelSpec | None  # Of the tuned decoder. Without one, transformers' own code runs.
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "Architecture":
@@ -36,14 +36,14 @@ class Architecture:
         try:
             config = whole.get_text_config() if whole.model_type == "gemma3" else whole
             kinds = _layer_kinds(config)
-            if describe := VARIATIONS.get(config.model_type):
-                variation = describe(config)
+            if describe := MODEL_SPECS.get(config.model_type):
+                spec = describe(config)
             else:
                 from actors.models.screening import screen
 
-                variation = None
+                spec = None
                 screen(config)
-            return cls(config, *_lay_out(config, kinds, variation), variation)
+            return cls(config, *_lay_out(config, kinds, spec), spec)
         except ModelError as error:
             raise ModelError(f"{checkpoint.name} ({whole.model_type}) cannot be served: {error}") from None
 
@@ -78,7 +78,7 @@ def _layer_kinds(config: Any) -> list[str]:
     return kinds
 
 
-def _lay_out(config: Any, kinds: list[str], variation: Variation | None) -> tuple[Groups, tuple[Place, ...]]:
+def _lay_out(config: Any, kinds: list[str], spec: ModelSpec | None) -> tuple[GroupSpecs, tuple[Place, ...]]:
     window: Any = getattr(config, "sliding_window", None)
     if WINDOW in kinds and not (isinstance(window, int) and window > 0):
         raise ModelError("its sliding_attention layers have no sliding_window")
@@ -90,30 +90,28 @@ def _lay_out(config: Any, kinds: list[str], variation: Variation | None) -> tupl
     specs = (
         _mamba_group(config, counts[kind])
         if kind == MAMBA
-        else _attention_group(config, variation, counts[kind], window if kind == WINDOW else None)
+        else _attention_group(config, spec, counts[kind], window if kind == WINDOW else None)
         for kind in order
     )
     places = tuple(Place(kinds[i], order.index(kind), kept[:i].count(kind)) for i, kind in enumerate(kept))
-    return Groups(*specs), places
+    return GroupSpecs(*specs), places
 
 
-def _attention_group(
-    config: Any, variation: Variation | None, layers: int, window: int | None
-) -> AttentionGroup:
+def _attention_group(config: Any, spec: ModelSpec | None, layers: int, window: int | None) -> AttentionSpec:
     heads = config.num_attention_heads
     kv_heads = getattr(config, "num_key_value_heads", None) or heads
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
-    if kv_heads < 1 or heads % kv_heads or (variation and head_dim % 2):
+    if kv_heads < 1 or heads % kv_heads or (spec and head_dim % 2):
         raise ModelError("num_key_value_heads must divide num_attention_heads, and head_dim must be even")
-    scale = variation.attention_scale if variation else None
-    return AttentionGroup(
+    scale = spec.attention_scale if spec else None
+    return AttentionSpec(
         layers, heads, kv_heads, head_dim, head_dim**-0.5 if scale is None else scale, window
     )
 
 
-def _mamba_group(config: Any, layers: int) -> MambaGroup:
+def _mamba_group(config: Any, layers: int) -> MambaSpec:
     if min(config.mamba_n_groups, config.mamba_d_conv) < 1 or config.mamba_n_heads % config.mamba_n_groups:
         raise ModelError("mamba_n_groups must divide mamba_n_heads, and mamba_d_conv must be positive")
     heads = config.mamba_n_heads, config.mamba_d_head, config.mamba_d_state
     least_step, most_step = config.time_step_limit or (0.0, float("inf"))
-    return MambaGroup(layers, *heads, config.mamba_n_groups, config.mamba_d_conv, least_step, most_step)
+    return MambaSpec(layers, *heads, config.mamba_n_groups, config.mamba_d_conv, least_step, most_step)

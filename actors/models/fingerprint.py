@@ -5,7 +5,7 @@ import json
 from dataclasses import asdict
 from typing import Any
 
-from actors.backends.groups import Groups
+from actors.backends.groups import GroupSpecs
 from actors.models.layout import ModelLayout
 
 # Change it with the order of a page's contents, so that stored pages of the old order are never read.
@@ -25,7 +25,7 @@ def weights_id(layout: ModelLayout, weights_digest: str) -> str:
     return _hash(_model_facts(layout, weights_digest))
 
 
-def _group_facts(groups: Groups) -> dict[str, Any]:
+def _group_facts(groups: GroupSpecs) -> dict[str, Any]:
     """Stored pages were hashed with a "mamba" of None in every model that has no such layers."""
     others = {group.kind: asdict(group) for group in groups if group not in groups.attention}
     return {"attention": list(map(asdict, groups.attention)), "mamba": None} | others
@@ -33,14 +33,14 @@ def _group_facts(groups: Groups) -> dict[str, Any]:
 
 def _model_facts(layout: ModelLayout, weights_digest: str) -> dict[str, Any]:
     architecture = layout.architecture
-    if architecture.variation is None:
+    if architecture.spec is None:
         from actors.models.screening import settings
 
         model = settings(architecture.config)
     else:
         # YaRN and LongRoPE take their factor from the context length when it is not given.
         rope = architecture.config.rope_parameters, layout.max_position_tokens
-        model = asdict(architecture.variation) | {"rope": rope}
+        model = asdict(architecture.spec) | {"rope": rope}
     return {
         "weights": [weights_digest, str(layout.weight_dtype)],
         "model": model,

@@ -5,7 +5,7 @@ from typing import Literal
 
 import torch
 
-from actors.backends.groups import Groups
+from actors.backends.groups import GroupSpecs
 from actors.config import EngineConfig
 from actors.distributed.sharding import Sharding
 from actors.models.architecture import Architecture
@@ -34,7 +34,7 @@ class ModelLayout:
     weight_dtype: torch.dtype | None  # What the weights are rounded to. None leaves them exact.
     architecture: Architecture
     sharding: Sharding
-    rank_groups: Groups  # With this rank's heads.
+    rank_groups: GroupSpecs  # With this rank's heads.
 
     @property
     def on_gpu(self) -> bool:
@@ -43,7 +43,7 @@ class ModelLayout:
     @property
     def uses_graphs(self) -> bool:
         """transformers' own code, the Mamba mixer and dealt blocks need the host, so no graph holds them."""
-        tuned = self.architecture.variation is not None
+        tuned = self.architecture.spec is not None
         return self.on_gpu and tuned and not self.rank_groups.recurrent and self.sharding.context == 1
 
     @classmethod
@@ -66,8 +66,8 @@ class ModelLayout:
         else:
             dtype = torch.float32
             weight_dtype = None if config.dtype in ("auto", "float32") else FLOAT_TYPES[config.dtype]
-        resident = (weight_dtype or stored) if backend == "cpu" and architecture.variation else dtype
-        rank_groups = Groups(*(group.on_rank(sharding) for group in architecture.groups))
+        resident = (weight_dtype or stored) if backend == "cpu" and architecture.spec else dtype
+        rank_groups = GroupSpecs(*(group.on_rank(sharding) for group in architecture.groups))
         size = config.kv_cache.tokens_per_block
         return cls(
             groups=[
@@ -88,8 +88,8 @@ class ModelLayout:
 
 
 def _objection(architecture: Architecture, sharding: Sharding) -> str | None:
-    variation = architecture.variation
-    if variation is None or variation.fused_mlp:
+    spec = architecture.spec
+    if spec is None or spec.fused_mlp:
         return (
             f"the model type {architecture.config.model_type} has no sharding; "
             "set tensor_parallel_size and context_parallel_size to 1"
@@ -98,8 +98,8 @@ def _objection(architecture: Architecture, sharding: Sharding) -> str | None:
 
 
 def _parameters(architecture: Architecture, sharding: Sharding) -> int:
-    if architecture.variation is not None:
-        return matrix_elements(architecture.variation, architecture.groups, sharding)
+    if architecture.spec is not None:
+        return matrix_elements(architecture.spec, architecture.groups, sharding)
     from actors.models.screening import count_parameters
 
     return count_parameters(architecture.config)
@@ -111,7 +111,7 @@ def _choose_backend(config: EngineConfig) -> BackendName:
     return config.backend
 
 
-def _check_cuda(config: EngineConfig, groups: Groups) -> None:
+def _check_cuda(config: EngineConfig, groups: GroupSpecs) -> None:
     if config.dtype == "float32":
         raise ModelError(
             "the cuda backend has no float32; set dtype to bfloat16 or float16, or backend to cpu"

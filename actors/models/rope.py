@@ -24,7 +24,7 @@ def check_rope(architecture: Architecture, context_tokens: int) -> None:
                 f"the RoPE scaling {scaling!r} is not supported; supported: {', '.join(SCALINGS)}"
             )
         partial = scaling != "proportional" and settings.get("partial_rotary_factor", 1) != 1
-        if partial and architecture.variation is not None:
+        if partial and architecture.spec is not None:
             raise ModelError("RoPE with a partial_rotary_factor other than 1 is not supported")
         if scaling == "longrope" and context_tokens > (limit := settings["original_max_position_embeddings"]):
             raise ModelError(

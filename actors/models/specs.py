@@ -16,7 +16,7 @@ _ACTIVATIONS: dict[str, Activation] = {
 
 
 @dataclass(frozen=True)
-class Variation:
+class ModelSpec:
     """All that the decoder knows of a configuration, beside its layer groups and RoPE settings.
 
     The fingerprint covers every field, so a setting that passes through here cannot be left out of it.
@@ -42,10 +42,10 @@ class Variation:
     logit_cap: float | None = None
 
 
-def _base(config: Any, activation: str, biased: dict[str, bool]) -> Variation:
+def _base(config: Any, activation: str, biased: dict[str, bool]) -> ModelSpec:
     if activation not in _ACTIVATIONS:
         raise ModelError(f"the activation {activation!r} is not supported")
-    return Variation(
+    return ModelSpec(
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
         mlp_size=config.intermediate_size,
@@ -61,23 +61,23 @@ def _base(config: Any, activation: str, biased: dict[str, bool]) -> Variation:
 _QKV, _ATTENTION, _MLP = "q_proj k_proj v_proj", "q_proj k_proj v_proj o_proj", "gate_proj up_proj down_proj"
 
 
-def _llama(config: Any) -> Variation:
+def _llama(config: Any) -> ModelSpec:
     return _base(config, config.hidden_act, {_ATTENTION: config.attention_bias, _MLP: config.mlp_bias})
 
 
-def _mistral(config: Any) -> Variation:
+def _mistral(config: Any) -> ModelSpec:
     return _base(config, config.hidden_act, {})
 
 
-def _qwen2(config: Any) -> Variation:
+def _qwen2(config: Any) -> ModelSpec:
     return _base(config, config.hidden_act, {_QKV: True})
 
 
-def _qwen3(config: Any) -> Variation:
+def _qwen3(config: Any) -> ModelSpec:
     return replace(_base(config, config.hidden_act, {_ATTENTION: config.attention_bias}), head_norms=True)
 
 
-def _gemma3(config: Any) -> Variation:
+def _gemma3(config: Any) -> ModelSpec:
     for setting in "use_bidirectional_attention", "attn_logit_softcapping":
         if getattr(config, setting):
             raise ModelError(f"{setting} is not supported")
@@ -92,7 +92,7 @@ def _gemma3(config: Any) -> Variation:
     )
 
 
-def _granite_hybrid(config: Any) -> Variation:
+def _granite_hybrid(config: Any) -> ModelSpec:
     if config.num_local_experts:
         raise ModelError("only its dense form is supported, and this one has experts (num_local_experts)")
     if _ACTIVATIONS.get(config.hidden_act) != "silu":
@@ -114,7 +114,7 @@ def _granite_hybrid(config: Any) -> Variation:
     )
 
 
-VARIATIONS: dict[str, Callable[[Any], Variation]] = {
+MODEL_SPECS: dict[str, Callable[[Any], ModelSpec]] = {
     "llama": _llama,
     "mistral": _mistral,
     "qwen2": _qwen2,

@@ -9,7 +9,7 @@ from ray.serve.handle import DeploymentHandle
 from actors.serve.pinning import PinnedHandle
 from kvcache.purges import Purge
 from router.index.contract import IndexStore
-from router.index.records import Batch, Member, PageEntry, PageId, Position, Receipt
+from router.index.records import IndexedReplica, IndexUpdate, PageEntry, PageId, Position, Receipt
 from router.index.redis_store import RedisStore
 
 IndexAddress = str | DeploymentHandle[Any]  # A Redis URL, or the deployment.
@@ -30,12 +30,12 @@ class _HostedStore:
     def __init__(self, host: PinnedHandle) -> None:
         self._host = host
 
-    async def publish(self, batch: Batch) -> Receipt:
+    async def publish(self, batch: IndexUpdate) -> Receipt:
         receipt: Receipt = await self._host.call(None, "publish", batch)
         return receipt
 
-    async def read(self, positions: dict[str, Position]) -> list[Member]:
-        members: list[Member] = await self._host.call(None, "read", positions)
+    async def read(self, positions: dict[str, Position]) -> list[IndexedReplica]:
+        members: list[IndexedReplica] = await self._host.call(None, "read", positions)
         return members
 
     async def scan(self, replica: str, cursor: int) -> tuple[int, bytes]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, get_args
 
 from actors.requests import CacheReport, MissReason, Request, Update, prompt_tokens
-from kvcache.manager import Census
+from kvcache.manager import CacheStats
 from router.status import ReplicaStatus
 
 BUCKETS_S = (
@@ -70,12 +70,12 @@ class Totals:
     end_to_end: Histogram = field(default_factory=Histogram)
 
 
-class Reading(NamedTuple):
+class ReplicaMetrics(NamedTuple):
     """All that is known of one replica at a scrape."""
 
     replica: str
     status: ReplicaStatus
-    census: Census
+    stats: CacheStats
     totals: Totals
     index_lag_s: float | None = None  # Added by the ingress. None: the index has not shown it this replica.
 

@@ -27,7 +27,7 @@ from actors.requests import (
 from actors.serve.coalescing import coalesced
 from actors.serve.fetching import with_model_fetched
 from actors.serve.index import IndexAddress, open_index
-from actors.serve.meter import Meter, Reading, Ticket, Totals
+from actors.serve.meter import Meter, ReplicaMetrics, Ticket, Totals
 from actors.serve.peers import PeerFetch, Peers
 from actors.serve.pinning import PinnedHandle, fewest_replicas
 from actors.serve.rank_actors import ActorRank
@@ -35,7 +35,7 @@ from actors.serve.tracing import REQUEST_ID, log_request_ids
 from actors.worker.importing import long_lived
 from kvcache.events import CacheEvent, Changes, PageRecord, SharedRetention, Snapshot
 from kvcache.keys import Key
-from kvcache.manager import Census
+from kvcache.manager import CacheStats
 from kvcache.purges import Purge
 from kvcache.tiers import Tier
 from kvcache.transfer.tasks import PageBundle
@@ -51,7 +51,7 @@ _LONGEST_GAP_S = 0.2
 _BRIEF_WAIT_S = 1.0
 
 
-class Greeting(NamedTuple):
+class ReplicaInfo(NamedTuple):
     info: ModelInfo
     replicas: int  # How many the deployment is meant to have.
     max_batch_size: int
@@ -90,7 +90,7 @@ class Replica:
         self._streams = 0
         self._prompts: dict[str, list[int]] = {}
         self._totals = Totals()
-        self._census = Census({}, {})
+        self._stats = CacheStats({}, {})
         self._counting: asyncio.Task[None] | None = None
         self._index = open_index(index, context.app_name)
         self._purges = PurgeSync(self._index, self._engine.purger)
@@ -111,13 +111,13 @@ class Replica:
     async def check_health(self) -> None:
         self._engine.check_health()
 
-    async def greet(self) -> Greeting:
+    async def info(self) -> ReplicaInfo:
         if not self._totals.outcomes.total():  # A purge may have passed it over just before Serve listed it.
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._purges.once(), _BRIEF_WAIT_S)
         engine, config = self._engine, self._config
         replicas, has_served = serve.get_replica_context().world_size, self._totals.outcomes.total() > 0
-        return Greeting(
+        return ReplicaInfo(
             engine.info, replicas, engine.plan.max_batch_size, config.model, config.revision, has_served
         )
 
@@ -170,16 +170,16 @@ class Replica:
         pids = self._engine.rank_pids
         return {"id": self._id, "node": node, "pid": pids[0], "rank_pids": pids, **asdict(self.status())}
 
-    async def reading(self) -> Reading:
+    async def reading(self) -> ReplicaMetrics:
         """A census waits for the end of a step. If that is long, the last one has to do."""
         if self._counting is None or self._counting.done():
-            self._counting = asyncio.create_task(self._take_census())
+            self._counting = asyncio.create_task(self._take_stats())
         await asyncio.wait([self._counting], timeout=_BRIEF_WAIT_S)
-        return Reading(self._id, self.status(), self._census, self._totals)
+        return ReplicaMetrics(self._id, self.status(), self._stats, self._totals)
 
-    async def _take_census(self) -> None:
+    async def _take_stats(self) -> None:
         with suppress(UnavailableError):
-            self._census = await self._engine.ask(lambda cache: cache.census(self._tenants))
+            self._stats = await self._engine.ask(lambda cache: cache.stats(self._tenants))
 
     async def lookup(self, keys: list[Key]) -> list[PageRecord]:
         return await self._engine.ask(lambda cache: cache.lookup(keys))

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from actors.backends.staging import download, upload
 from actors.requests import TokenLogprob
-from actors.step import Draw, SpanResult
+from actors.step import SampleSpec, SpanResult
 from actors.worker.sampling import (
     ALL_BANNED,
     MIX_ROUNDS,
@@ -26,7 +26,7 @@ from actors.worker.sampling import (
 class DeviceDraws:
     """A token for each row of float32 logits. Even a row that fails has one within the vocabulary."""
 
-    def __init__(self, logits: Tensor, draws: Sequence[Draw]) -> None:
+    def __init__(self, logits: Tensor, draws: Sequence[SampleSpec]) -> None:
         finite = logits.isfinite().all(dim=1)
         self.tokens, possible = logits.argmax(dim=1), finite.clone()
         if rows := [row for row, draw in enumerate(draws) if not takes_likeliest(draw)]:
@@ -61,7 +61,7 @@ class DeviceDraws:
         return results
 
 
-def _choose(scores: Tensor, draws: Sequence[Draw]) -> tuple[Tensor, Tensor]:
+def _choose(scores: Tensor, draws: Sequence[SampleSpec]) -> tuple[Tensor, Tensor]:
     """Each row's token, and whether it had any to choose from."""
     _adjust(scores, draws)
     best, tokens = scores.max(dim=1)
@@ -75,10 +75,10 @@ def _choose(scores: Tensor, draws: Sequence[Draw]) -> tuple[Tensor, Tensor]:
     return tokens, possible
 
 
-def _adjust(scores: Tensor, draws: Sequence[Draw]) -> None:
+def _adjust(scores: Tensor, draws: Sequence[SampleSpec]) -> None:
     flat, vocab_size = scores.view(-1), scores.shape[1]
 
-    def entries(of: Callable[[Draw], dict[int, float]]) -> tuple[Tensor, Tensor] | None:
+    def entries(of: Callable[[SampleSpec], dict[int, float]]) -> tuple[Tensor, Tensor] | None:
         """The places in `flat` that the draws name, each once, and a number for each."""
         named = [of(draw) for draw in draws]
         if not any(named):
@@ -103,12 +103,12 @@ def _adjust(scores: Tensor, draws: Sequence[Draw]) -> None:
         scores[index] = scores[index].masked_fill_(_forbidden(list(masks.values()), scores), -math.inf)
 
 
-def _repetitions(draw: Draw) -> dict[int, float]:
+def _repetitions(draw: SampleSpec) -> dict[int, float]:
     penalty = draw.sampling.repetition_penalty
     return {} if penalty == 1 else dict.fromkeys(draw.history, penalty)
 
 
-def _occurrences(draw: Draw) -> dict[int, float]:
+def _occurrences(draw: SampleSpec) -> dict[int, float]:
     presence, frequency = draw.sampling.presence_penalty, draw.sampling.frequency_penalty
     if not (presence or frequency):
         return {}
@@ -124,7 +124,7 @@ def _forbidden(masks: Sequence[bytes], scores: Tensor) -> Tensor:
     return (bits & 1).flatten(1)[:, : scores.shape[1]] == 0
 
 
-def _floors(scores: Tensor, draws: Sequence[Draw]) -> Tensor:
+def _floors(scores: Tensor, draws: Sequence[SampleSpec]) -> Tensor:
     """[rows, 1]: the least score that top-k, top-p and min-p keep, where the best is 0."""
     settings, vocab_size = [draw.sampling for draw in draws], scores.shape[1]
     floors = scores.new_full((len(scores), 1), -math.inf)
@@ -141,7 +141,7 @@ def _floors(scores: Tensor, draws: Sequence[Draw]) -> Tensor:
     return floors.maximum(_floats(least, scores).unsqueeze(1))
 
 
-def _gumbel(draws: Sequence[Draw], scores: Tensor) -> Tensor:
+def _gumbel(draws: Sequence[SampleSpec], scores: Tensor) -> Tensor:
     """torch has no arithmetic on uint64, and int64 wraps around to the same bits."""
     streams = upload(noise_streams(draws).view(np.int64), scores.device)
     bits = streams.unsqueeze(1) + torch.arange(scores.shape[1], device=scores.device) * _signed(MIX_STEP)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from actors.backends.batch import Batch, Ints
+from actors.backends.batch import ForwardBatch, Ints
 from actors.backends.cuda.backend import CudaBackend
 from actors.backends.interface import Matrix
 from actors.backends.staging import upload
@@ -26,7 +26,7 @@ from actors.worker.selection import create_backend
 Together = Callable[..., AbstractContextManager[None]]
 
 
-class Shard:
+class ModelShard:
     """Only the leader decides anything. It passes on each call, so all ranks make them in the same order."""
 
     def __init__(
@@ -75,10 +75,12 @@ class Shard:
         with self._together("free_bytes"):
             return self._mesh.least(int(torch.cuda.mem_get_info(self.ops.device)[0]), self.ops.device)
 
-    def batch(self, spans: Sequence[Span]) -> Batch:
+    def batch(self, spans: Sequence[Span]) -> ForwardBatch:
         """Kernels trust their indices, so a wrong one must stop here. Each rank checks its own slots."""
         layout = self.layout
-        batch = Batch.of(spans, layout.rank_groups, layout.tokens_per_block, layout.sharding.deal)
+        batch = ForwardBatch.of(
+            spans, layout.rank_groups, layout.tokens_per_block, layout.sharding.context_shard
+        )
         _check_range("token", batch.tokens, layout.vocab_size)
         for span in batch.spans:
             for asked in span.targets, span.labels:
@@ -93,7 +95,7 @@ class Shard:
         return batch
 
     def copy(self, copies: Sequence[PageCopy]) -> None:
-        shard, shards = self.layout.sharding.deal
+        shard, shards = self.layout.sharding.context_shard
         with self._together("copy", copies), marked("copy pages"):
             for group, source, target in copies:
                 if target % shards == shard:
@@ -102,7 +104,7 @@ class Shard:
                     pages = pool.numpy() if pool.is_cpu else pool
                     pages[target // shards] = pages[source // shards]
 
-    def forward(self, batch: Batch, tokens: Tensor) -> None:
+    def forward(self, batch: ForwardBatch, tokens: Tensor) -> None:
         self._hidden = None
         with self._together("forward", batch.spans):
             with marked("plan"):
@@ -129,9 +131,11 @@ class Shard:
     def indices(self, values: Sequence[int]) -> Tensor:
         return upload(np.array(values, np.int32), self.ops.device)
 
-    def _load(self, checkpoint: Checkpoint, threads: int) -> tuple[Callable[[Batch, Tensor], Tensor], Head]:
+    def _load(
+        self, checkpoint: Checkpoint, threads: int
+    ) -> tuple[Callable[[ForwardBatch, Tensor], Tensor], Head]:
         layout = self.layout
-        if layout.architecture.variation is not None:
+        if layout.architecture.spec is not None:
             decoder = Decoder(layout.architecture, self.weights, self.ops, layout.context_tokens, self._mesh)
             return decoder.forward, decoder.head
         from actors.models.generic.model import GenericModel  # transformers' model code is slow to import.

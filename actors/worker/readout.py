@@ -9,18 +9,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from actors.backends.batch import Batch
+from actors.backends.batch import ForwardBatch
 from actors.backends.interface import Matrix
-from actors.step import Draw, Labels, SpanResult, Targets
+from actors.step import Labels, SampleSpec, SpanResult, Targets
 from actors.worker.device_sampling import DeviceDraws
-from actors.worker.model_shard import Shard
+from actors.worker.model_shard import ModelShard
 from actors.worker.sampling import NOT_FINITE, draw_tokens, read_logprobs
 
 _LOGITS_BYTES = 64 << 20  # The most that exists at once, however many rows are read.
 
 
 class _HostDraws:
-    def __init__(self, logits: Tensor, draws: Sequence[Draw]) -> None:
+    def __init__(self, logits: Tensor, draws: Sequence[SampleSpec]) -> None:
         self._results = draw_tokens(logits, draws)
 
     @property
@@ -31,7 +31,7 @@ class _HostDraws:
         return self._results
 
 
-class Reading(NamedTuple):
+class StepReadout(NamedTuple):
     """What was read from a batch, whose draws may still be under way. Spans go by their places in it."""
 
     spans: int
@@ -57,18 +57,20 @@ class Reading(NamedTuple):
 
 
 class Readout:
-    def __init__(self, shard: Shard) -> None:
+    def __init__(self, shard: ModelShard) -> None:
         self._shard = shard
         self._chunk_rows = max(1, _LOGITS_BYTES // (4 * shard.layout.vocab_size))
         self._draws = DeviceDraws if shard.layout.on_gpu else _HostDraws
 
-    def read(self, batch: Batch) -> Reading:
+    def read(self, batch: ForwardBatch) -> StepReadout:
         """Of the batch last computed. Draws are only queued on a GPU. Targets and labels are waited for."""
         starts, spans = batch.row_starts.tolist(), batch.spans
         drawing = [index for index, span in enumerate(spans) if span.draw is not None]
         draws = [span.draw for span in spans if span.draw is not None]
         chunks = self._logits([starts[index + 1] - 1 for index in drawing])
-        reading = Reading(len(spans), drawing, [self._draws(logits, draws[at]) for at, logits in chunks], {})
+        reading = StepReadout(
+            len(spans), drawing, [self._draws(logits, draws[at]) for at, logits in chunks], {}
+        )
         for index, span in enumerate(spans):
             if span.targets is None and span.labels is None:
                 continue

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from actors.backends.batch import Batch, Kind
+from actors.backends.batch import ForwardBatch, SpanKind
 from actors.backends.staging import upload
 from actors.config import EngineConfig
 from actors.distributed.mesh import Mesh
@@ -19,12 +19,12 @@ from actors.models.layout import ModelLayout
 from actors.requests import ModelInfo, UnavailableError
 from actors.resources import usable_cpus
 from actors.step import Span, SpanResult, Step
-from actors.worker.model_shard import Shard
+from actors.worker.model_shard import ModelShard
 from actors.worker.profiling import marked
-from actors.worker.ranks.executor import Crew
+from actors.worker.ranks.executor import Executor
 from actors.worker.ranks.launching import ChildRank, Launcher
 from actors.worker.ranks.memory import SpreadMemory
-from actors.worker.readout import Reading, Readout
+from actors.worker.readout import Readout, StepReadout
 from actors.worker.warmup import largest_steps
 from kvcache import MemoryPlan
 from kvcache.storage.memory import PageMemory
@@ -34,7 +34,7 @@ __all__ = ["ModelLayout", "ModelRunner"]
 
 class _Launched(NamedTuple):
     order: list[int]  # For each span of the batch, its index in the step.
-    reading: Reading
+    reading: StepReadout
 
     def results(self) -> list[SpanResult]:
         results = dict(zip(self.order, self.reading.results(), strict=True))
@@ -65,25 +65,27 @@ class ModelRunner:
         located = config.model_copy(
             update={"model": str(checkpoint.path.absolute()), "backend": layout.backend}
         )
-        self.crew = None if mesh.alone else Crew(located, mesh, threads, launcher)
+        self.executor = None if mesh.alone else Executor(located, mesh, threads, launcher)
         try:
-            self._shard = Shard(checkpoint, layout, threads, mesh, self.crew.together if self.crew else None)
+            self._shard = ModelShard(
+                checkpoint, layout, threads, mesh, self.executor.together if self.executor else None
+            )
             self.device = self._shard.ops.device
             self._readout = Readout(self._shard)
             digest = self._shard.weights.digest(threads)
             self.fingerprint, self.weights_id = fingerprint(layout, digest), weights_id(layout, digest)
-            if self.crew:
-                self.crew.assemble(self.device)
+            if self.executor:
+                self.executor.assemble(self.device)
         except BaseException:
-            if self.crew:
-                self.crew.close()
+            if self.executor:
+                self.executor.close()
             raise
 
     def close(self) -> None:
-        if self.crew:
+        if self.executor:
             if self.layout.on_gpu:
                 self._shard.ops.attach(())  # Frees the graphs, which NCCL's groups would wait for.
-            self.crew.close()
+            self.executor.close()
 
     def info(self, plan: MemoryPlan) -> ModelInfo:
         pages = self.fingerprint, plan.tokens_per_block, plan.groups
@@ -94,8 +96,8 @@ class ModelRunner:
 
     def allocate(self, plan: MemoryPlan) -> PageMemory:
         """The device and host tiers of all ranks."""
-        if self.crew:
-            return SpreadMemory(plan, self.device, self.layout.sharding, self.crew)
+        if self.executor:
+            return SpreadMemory(plan, self.device, self.layout.sharding, self.executor)
         return PageMemory(plan, self.device)
 
     def attach(self, pages: Sequence[Tensor], graph_rows: int = 0) -> None:
@@ -146,7 +148,7 @@ class ModelRunner:
 
         def finish() -> list[SpanResult]:
             if done is not None:
-                with self.crew.fatal() if self.crew else nullcontext():
+                with self.executor.fatal() if self.executor else nullcontext():
                     done.synchronize()
             return launched.results() if launched else []
 
@@ -155,7 +157,9 @@ class ModelRunner:
     def _compute(self, spans: Sequence[Span], before: _Launched | None) -> _Launched:
         with marked("plan"):
             # Sequences that begin with the same page come together, so that a kernel can read it once.
-            keys = [(Kind.of(span), *span.page_tables[0][:1]) if span.page_tables else () for span in spans]
+            keys = [
+                (SpanKind.of(span), *span.page_tables[0][:1]) if span.page_tables else () for span in spans
+            ]
             order = sorted(range(len(spans)), key=keys.__getitem__)
             batch = self._shard.batch([spans[index] for index in order])
             tokens = self._tokens(batch, before)
@@ -163,7 +167,7 @@ class ModelRunner:
         with marked("sample"):
             return _Launched(order, self._readout.read(batch))
 
-    def _tokens(self, batch: Batch, before: _Launched | None) -> Tensor:
+    def _tokens(self, batch: ForwardBatch, before: _Launched | None) -> Tensor:
         """Those that the step before is still drawing go from it to this one without leaving the device."""
         tokens = upload(batch.tokens, self.device)
         sources = {at: span.token_from for at, span in enumerate(batch.spans) if span.token_from is not None}

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from actors.requests import Sampling, TokenLogprob
-from actors.step import Draw, SpanResult
+from actors.step import SampleSpec, SpanResult
 
 NOT_FINITE = "the model's logits are not finite"
 ALL_BANNED = "every token is banned"
@@ -22,7 +22,7 @@ Scores = NDArray[np.float64]
 Tokens = NDArray[np.intp]
 
 
-def draw_tokens(logits: Tensor, draws: Sequence[Draw]) -> list[SpanResult]:
+def draw_tokens(logits: Tensor, draws: Sequence[SampleSpec]) -> list[SpanResult]:
     """Choose a token from each row of float32 [rows, vocabulary] logits on the host."""
     results = []
     for row, (draw, likeliest, finite) in enumerate(zip(draws, *_survey(logits), strict=True)):
@@ -50,7 +50,7 @@ def read_logprobs(logits: Tensor, tokens: Sequence[int], top: int) -> list[Token
     ]
 
 
-def choose(logits: NDArray[np.float32], draw: Draw) -> int | None:
+def choose(logits: NDArray[np.float32], draw: SampleSpec) -> int | None:
     """The token for one row of finite logits, or None if all are banned."""
     sampling = draw.sampling
     with np.errstate(over="ignore"):  # Extreme settings overflow to -inf, which is what they mean.
@@ -76,14 +76,14 @@ def is_greedy(sampling: Sampling) -> bool:
     return sampling.temperature == 0 or sampling.top_k == 1
 
 
-def takes_likeliest(draw: Draw) -> bool:
+def takes_likeliest(draw: SampleSpec) -> bool:
     sampling = draw.sampling
     return is_greedy(sampling) and not (
         sampling.penalises or sampling.logit_bias or draw.banned or draw.allowed
     )
 
 
-def _adjusted(logits: NDArray[np.float32], draw: Draw) -> Scores:
+def _adjusted(logits: NDArray[np.float32], draw: SampleSpec) -> Scores:
     sampling = draw.sampling
     scores = logits.astype(np.float64)
     if sampling.logit_bias:
@@ -120,13 +120,13 @@ def _candidates(scores: Scores, sampling: Sampling) -> Tokens:
     return np.flatnonzero(scores >= floor)
 
 
-def noise_streams(draws: Sequence[Draw]) -> NDArray[np.uint64]:
+def noise_streams(draws: Sequence[SampleSpec]) -> NDArray[np.uint64]:
     """For each draw, the state from which its tokens' noise comes."""
     seeds = np.array([draw.sampling.seed for draw in draws], np.uint64)
     return _mix(_mix(seeds, 1), np.array([draw.position for draw in draws], np.intp))
 
 
-def _gumbel(draw: Draw, tokens: Tokens) -> Scores:
+def _gumbel(draw: SampleSpec, tokens: Tokens) -> Scores:
     bits = _mix(noise_streams([draw]), tokens)
     uniform = ((bits >> 12).astype(np.int64) + 0.5) * 2.0**-52  # Strictly inside (0, 1).
     return -np.log(-np.log(uniform))

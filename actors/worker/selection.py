@@ -32,8 +32,8 @@ def _create_cuda(layout: ModelLayout) -> Backend:
     if not torch.cuda.is_available():
         raise ModelError("the cuda backend needs a GPU, and torch finds none; set backend to auto or cpu")
     try:
-        dealt = layout.sharding.context > 1
-        backend = CudaBackend(layout.rank_groups, layout.tokens_per_block, layout.dtype, dealt=dealt)
+        sharded = layout.sharding.context > 1
+        backend = CudaBackend(layout.rank_groups, layout.tokens_per_block, layout.dtype, sharded=sharded)
     except ImportError as error:
         raise ModelError(f"the cuda backend needs FlashInfer ({error}); install saltern[cuda]") from error
     try:

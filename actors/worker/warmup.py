@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from actors.models.layout import ModelLayout
 from actors.requests import Sampling
-from actors.step import Draw, Labels, Packing, Span, Step, Targets
+from actors.step import Labels, Packing, SampleSpec, Span, Step, Targets
 from kvcache.groups import blocks_for
 
 
@@ -29,5 +29,5 @@ def largest_steps(layout: ModelLayout, max_num_tokens: int, max_batch_size: int)
 
     # Every setting at once, since the GPU loads each of the sampler's kernels on its first use.
     sampling = Sampling(1.0, 2, 0.5, 0.1, 2.0, 1.0, 1.0, logit_bias={0: 1.0})
-    draw = Draw(sampling, [0, 0], 1, banned=frozenset([1]), logprobs=20, allowed=b"\xff")
+    draw = SampleSpec(sampling, [0, 0], 1, banned=frozenset([1]), logprobs=20, allowed=b"\xff")
     yield Step([replace(span(1), draw=draw)] * min(max_batch_size, max_num_tokens))

@@ -59,7 +59,7 @@ class Capacity:
             self.choices.resize(total)
 
 
-class Claim:
+class QuotaHold:
     """One request's part of a quota. A thread may still be growing it when the request has ended."""
 
     def __init__(self, quota: Quota, tenant: str, what: str, limit: str) -> None:
@@ -91,14 +91,14 @@ class Claim:
             self._amount, self._closed = 0, True
 
 
-class Admission(Allowance):
+class RequestBudget(Allowance):
     """All that one request holds, from its first byte until `close`."""
 
     def __init__(self, capacity: Capacity, tenant: str) -> None:
         self.max_text_tokens = capacity.limits.max_text_tokens
-        self.choices = Claim(capacity.choices, tenant, "choices at once", "max_open_choices")
-        self.body = Claim(capacity.bodies, tenant, "bytes of bodies", "max_total_body_bytes")
-        self._memory = Claim(capacity.memory, tenant, "bytes of prompts and replies", "max_held_bytes")
+        self.choices = QuotaHold(capacity.choices, tenant, "choices at once", "max_open_choices")
+        self.body = QuotaHold(capacity.bodies, tenant, "bytes of bodies", "max_total_body_bytes")
+        self._memory = QuotaHold(capacity.memory, tenant, "bytes of prompts and replies", "max_held_bytes")
         self._capacity = capacity
         self._tenant = tenant
         self._prompt_tokens = 0

@@ -21,7 +21,7 @@ from actors.frontend.rerank import Reranker
 from actors.frontend.tokenizer import Tokenizer
 from actors.requests import CachePolicy, InvalidRequestError, TokenService
 from actors.threads import OutOfTimeError, checkpoint
-from cluster.api.admission import Admission, Capacity, PacedService
+from cluster.api.admission import Capacity, PacedService, RequestBudget
 from cluster.api.errors import ApiError, ErrorShape, error_response, openai_error
 from cluster.api.limits import check_sizes, parse_json, read_body
 from cluster.api.serializing import dump_pieces
@@ -80,7 +80,7 @@ class Call:
     encoder: Encoder
     tenant: Tenant
     terms: Terms
-    admission: Admission
+    admission: RequestBudget
     service: TokenService  # For running the model.
     body_bytes: int
     began_at: float = field(default_factory=time.time)
@@ -126,7 +126,7 @@ class Endpoint(Generic[B]):
                 capacity = served.purge_capacity if self.purges else served.capacity
                 capacity.follow(served.service.replicas)
                 await capacity.arrivals[tenant.name].enter()
-                admission = held.enter_context(closing(Admission(capacity, tenant.name)))
+                admission = held.enter_context(closing(RequestBudget(capacity, tenant.name)))
                 data = await read_body(request, served.limits, admission.body)
                 admission.choices.resize(1)
                 response = await while_connected(
@@ -143,7 +143,7 @@ class Endpoint(Generic[B]):
             await response(request.scope, request.receive, send)
 
     async def _handle(
-        self, served: Served, tenant: Tenant, admission: Admission, data: bytearray
+        self, served: Served, tenant: Tenant, admission: RequestBudget, data: bytearray
     ) -> Response:
         size = len(data)
         body = await admission.compute(size, partial(self._parse, data, served.limits, admission))
@@ -157,7 +157,7 @@ class Endpoint(Generic[B]):
             Call(served, encoder, tenant, Terms(tenant), admission, service, size), body
         )
 
-    def _parse(self, data: bytearray, limits: Limits, admission: Admission) -> B:
+    def _parse(self, data: bytearray, limits: Limits, admission: RequestBudget) -> B:
         fields = parse_json(data, limits, admission)
         check_sizes({name: fields[name] for name in self.body.model_fields if name in fields}, limits)
         checkpoint()

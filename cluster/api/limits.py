@@ -12,7 +12,7 @@ from actors.frontend.allowance import TOKEN_BYTES, Allowance
 from actors.frontend.json_text import load_json
 from actors.requests import InvalidRequestError
 from actors.threads import checkpoint
-from cluster.api.admission import Claim
+from cluster.api.admission import QuotaHold
 from cluster.api.errors import ApiError
 from cluster.api.settings import Limits
 
@@ -24,7 +24,7 @@ _SCAN_BYTES = 2**18
 _NODE_BYTES = 256  # Parsed and validated.
 
 
-async def read_body(request: Request, limits: Limits, claim: Claim) -> bytearray:
+async def read_body(request: Request, limits: Limits, claim: QuotaHold) -> bytearray:
     """The claim grows as the bytes arrive, so that announcing a large body takes no room from others."""
     too_large = f"body: is above limits.max_body_bytes, {limits.max_body_bytes}"
     declared = request.headers.get("content-length", "")

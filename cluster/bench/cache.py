@@ -8,7 +8,7 @@ import tracemalloc
 from statistics import mean, median
 
 from actors.engine.intake import Intake
-from actors.engine.scheduler import Limits, Scheduler
+from actors.engine.scheduler import Scheduler, SchedulerLimits
 from actors.requests import GenerateRequest
 from actors.step import SpanResult
 from kvcache import (
@@ -110,7 +110,7 @@ def step_ms(sequences: int = 256, *, overlaps: bool = False) -> float:
     rng, cache = random.Random(0), _cache(40_000)
     intake, scheduler = (
         Intake(cache, "bench", 50_000, 8192),
-        Scheduler(cache, Limits(8192, sequences), "bench"),
+        Scheduler(cache, SchedulerLimits(8192, sequences), "bench"),
     )
     for _ in range(sequences):
         scheduler.submit(intake.job_for(GenerateRequest(rng.choices(range(50_000), k=1024), 400)))
@@ -124,7 +124,7 @@ def step_ms(sequences: int = 256, *, overlaps: bool = False) -> float:
         for job in scheduler.changed:
             job.update = None
         scheduler.changed.clear()
-        if [piece.tokens for piece in batch.pieces] == [1] * sequences:
+        if [entry.tokens for entry in batch.scheduled] == [1] * sequences:
             samples.append(1000 * (time.perf_counter() - start))
     return mean(samples)
 

@@ -20,8 +20,8 @@ from router.index.records import (
     COMPUTED,
     LOG_BATCHES,
     REMOVED,
-    Batch,
-    Member,
+    IndexedReplica,
+    IndexUpdate,
     Note,
     NoteKind,
     Position,
@@ -52,7 +52,9 @@ def _keys(count: int) -> list[Key]:
 
 def _loaded_mirror(moves: dict[str, bytes]) -> Mirror:
     mirror = Mirror()
-    for member in mirror.update([Member(name, Position("", 0), None, _STATUS, 0) for name in moves], 0):
+    for member in mirror.update(
+        [IndexedReplica(name, Position("", 0), None, _STATUS, 0) for name in moves], 0
+    ):
         mirror.apply(member.replica, moves[member.replica])
         mirror.loaded(member)
     return mirror
@@ -91,7 +93,7 @@ def mirror_bytes_per_page() -> float:
     return size / len(mirror)
 
 
-def _traffic(claimed: bool) -> tuple[list[Batch], list[Batch]]:
+def _traffic(claimed: bool) -> tuple[list[IndexUpdate], list[IndexUpdate]]:
     """Batches that fill one replica's cache, and batches that then replace every page of it."""
     pages = [page_id(0, key) for key in _keys(2 * _PAGES)]
     batches = []
@@ -101,11 +103,11 @@ def _traffic(claimed: bool) -> tuple[list[Batch], list[Batch]]:
         moves = [pack_move(page, REMOVED) for page in old] + [pack_move(page, COMPUTED) for page in new]
         notes = [Note(NoteKind.CLAIM, page, 80, 300.0) for page in new if claimed]
         notes += [Note(NoteKind.RELEASE, page) for page in new if claimed]
-        batches.append(Batch("busy", "session", number, b"".join(moves), tuple(notes), _STATUS))
+        batches.append(IndexUpdate("busy", "session", number, b"".join(moves), tuple(notes), _STATUS))
     return batches[: len(batches) // 2], batches[len(batches) // 2 :]
 
 
-async def _send(store: IndexStore, batches: list[Batch]) -> None:
+async def _send(store: IndexStore, batches: list[IndexUpdate]) -> None:
     for batch in batches:
         assert (await store.publish(batch)).accepted
 
@@ -119,7 +121,7 @@ async def _measure(store: IndexStore, client: Redis | None, claimed: bool) -> di
     """Time is the CPU time of the process that holds the index, with the other replicas' pages beside it."""
     for number in range(_REPLICAS - 1):
         moves = b"".join(pack_move(page_id(0, key), Tier.DEVICE) for key in _keys(1000))
-        await store.publish(Batch(f"replica-{number}", "session", 0, moves, (), _STATUS))
+        await store.publish(IndexUpdate(f"replica-{number}", "session", 0, moves, (), _STATUS))
     filling, churning = _traffic(claimed)
     tracemalloc.start()
     before = client.info("memory")["used_memory"] if client else 0

@@ -27,17 +27,17 @@ from actors.requests import (
     prompt_tokens,
 )
 from actors.serve.index import IndexAddress, open_index
-from actors.serve.meter import Reading, Ticket
+from actors.serve.meter import ReplicaMetrics, Ticket
 from actors.serve.peers import PeerFetch
 from actors.serve.pinning import CALL_ERRORS, PinnedHandle
-from actors.serve.replica import Greeting
+from actors.serve.replica import ReplicaInfo
 from actors.serve.tracing import REQUEST_ID
 from cluster.config import ClusterConfig
 from cluster.ingress.failover import Progress
 from cluster.ingress.member import POLL_S, Member
 from cluster.ingress.prompts import RoutedPrompt
 from cluster.ingress.purging import ClusterPurger
-from cluster.ingress.replica_set import Answers, Roster
+from cluster.ingress.replica_set import Answers, ReplicaSet
 from kvcache.events import CacheEvent, PageRecord
 from kvcache.keys import Chain, Scope
 from kvcache.tiers import Tier
@@ -59,18 +59,18 @@ _EVENT_POLL_S = 0.2
 class Dispatcher:
     """A `ClusterService`. Make it on the event loop that will use it."""
 
-    def __init__(self, config: ClusterConfig, roster: Roster, index: IndexStore) -> None:
+    def __init__(self, config: ClusterConfig, replica_set: ReplicaSet, index: IndexStore) -> None:
         self._config = config
-        self._roster = roster
+        self._replica_set = replica_set
         self._index = index
         stores = bool(config.kv_cache.disk_cache_size or config.kv_cache.connector)
-        self._purger = ClusterPurger(roster, index, outlives_replicas=stores)
+        self._purger = ClusterPurger(replica_set, index, outlives_replicas=stores)
         self._mirror = Mirror()
         self._router = Router(self._mirror, config.routing)
         self._families: WeakValueDictionary[str, RoutedPrompt] = WeakValueDictionary()
         self._streaming_events = True
         self._tasks = [
-            asyncio.create_task(each) for each in (roster.run(self._publishes), self._follow_index())
+            asyncio.create_task(each) for each in (replica_set.run(self._publishes), self._follow_index())
         ]
 
     def _publishes(self, replica: str) -> bool:
@@ -78,19 +78,21 @@ class Dispatcher:
         return view is not None and time.monotonic() - view.status_at < LEASE_S
 
     async def _follow_index(self) -> None:
-        await self._roster.wait_for(timeout_s=math.inf)  # Until then the index is empty, or is starting too.
+        await self._replica_set.wait_for(
+            timeout_s=math.inf
+        )  # Until then the index is empty, or is starting too.
         await Follower(self._index, self._mirror).run()
 
     @classmethod
     def connect(
         cls, config: ClusterConfig, replicas: DeploymentHandle[Any], index: IndexAddress
     ) -> "Dispatcher":
-        return cls(config, Roster(PinnedHandle(replicas), config), open_index(index, replicas.app_name))
+        return cls(config, ReplicaSet(PinnedHandle(replicas), config), open_index(index, replicas.app_name))
 
     async def settle(self) -> None:
         """Wait while there are replicas and none of them can be used yet."""
         await asyncio.sleep(POLL_S)
-        while self._roster.handle.replicas() and not self._roster.serving():
+        while self._replica_set.handle.replicas() and not self._replica_set.serving():
             await asyncio.sleep(POLL_S)
 
     async def await_takeover(self) -> None:
@@ -98,10 +100,12 @@ class Dispatcher:
 
         In an update to another model, only the replicas that this ingress cannot use have served.
         """
-        roster, in_use = self._roster, False
-        while not (roster.serving() and (in_use or roster.started)):
+        replica_set, in_use = self._replica_set, False
+        while not (replica_set.serving() and (in_use or replica_set.started)):
             await asyncio.sleep(POLL_S)
-            in_use |= any(each.greeting and each.greeting.has_served for each in roster.members.values())
+            in_use |= any(
+                each.replica_info and each.replica_info.has_served for each in replica_set.members.values()
+            )
 
     async def close(self) -> None:
         for task in self._tasks:
@@ -111,19 +115,19 @@ class Dispatcher:
 
     @property
     def info(self) -> ModelInfo:
-        if (info := self._roster.info) is None:
+        if (info := self._replica_set.info) is None:
             raise UnavailableError("the model is still loading; try again shortly")
         return info
 
     @property
     def replicas(self) -> int:
-        return len(self._roster.serving())
+        return len(self._replica_set.serving())
 
     async def ready(self) -> None:
         _ = self.info
 
     async def healthy(self) -> bool:
-        return self._roster.started and bool(await self._roster.wait_for())
+        return self._replica_set.started and bool(await self._replica_set.wait_for())
 
     async def stream(self, request: Request) -> AsyncGenerator[Update, None]:
         progress = Progress(request, self._config.max_failovers)
@@ -140,7 +144,7 @@ class Dispatcher:
                 await asyncio.sleep(1)
                 continue
             route = self._route(request, prompt, untried)
-            member = self._roster.members[route.replicas[0]]
+            member = self._replica_set.members[route.replicas[0]]
             attempt = self._attempt(member, prompt, route, progress, time.monotonic() - arrived)
             try:
                 async with aclosing(attempt):
@@ -161,7 +165,7 @@ class Dispatcher:
                 logger.warning("Replica %s failed during a request (%s).", member.name, type(error).__name__)
                 member.doubt()
                 self._router.fail(route, time.monotonic())
-                progress.lose_replica(others=len(self._roster.serving()))
+                progress.lose_replica(others=len(self._replica_set.serving()))
             finally:
                 self._router.finish(route, time.monotonic())
         raise QueueFullError("the replicas are too busy to accept the request")
@@ -172,17 +176,19 @@ class Dispatcher:
             return self._families.setdefault(request.family, prompt)
         return prompt
 
-    async def _suitable(self, progress: Progress) -> dict[str, Greeting]:
-        if found := await self._roster.wait_for(progress.suits, _REPLACEMENT_WAIT_S if progress.begun else 0):
+    async def _suitable(self, progress: Progress) -> dict[str, ReplicaInfo]:
+        if found := await self._replica_set.wait_for(
+            progress.suits, _REPLACEMENT_WAIT_S if progress.begun else 0
+        ):
             return found
-        if not self._roster.serving():
+        if not self._replica_set.serving():
             raise UnavailableError("no replica is running; try again shortly")
         if progress.reported:
             raise UnavailableError("the replica failed, and no other has the same weights and enough context")
         raise UnavailableError("no running replica has the limits that this request needs; try again shortly")
 
-    def _route(self, request: Request, prompt: RoutedPrompt, replicas: dict[str, Greeting]) -> Route:
-        punctual = {name: each for name, each in replicas.items() if not self._roster.members[name].late}
+    def _route(self, request: Request, prompt: RoutedPrompt, replicas: dict[str, ReplicaInfo]) -> Route:
+        punctual = {name: each for name, each in replicas.items() if not self._replica_set.members[name].late}
         among = []
         for info, names in _by_fingerprint(punctual or replicas):
             chain, layout = prompt.chain(info), PageLayout(info.tokens_per_block, info.groups)
@@ -202,7 +208,7 @@ class Dispatcher:
         self, member: Member, prompt: RoutedPrompt, route: Route, progress: Progress, age_s: float
     ) -> AsyncGenerator[Update, None]:
         """The updates of one replica, as the client should see them. Unless the last finishes, move on."""
-        replica = member.greeting
+        replica = member.replica_info
         assert replica is not None
         request, chain = progress.remainder(replica), prompt.chain(replica.info)
         fetch = route.fetch and PeerFetch(route.fetch.peer, chain.keys[: route.fetch.blocks.stop])
@@ -217,7 +223,7 @@ class Dispatcher:
                     self._router.first_token(route, time.monotonic())
                     finished = progress.record(update, replica).finish is not None
                     if progress.outgrew(update) and any(
-                        map(progress.suits, self._roster.reachable().values())
+                        map(progress.suits, self._replica_set.reachable().values())
                     ):
                         update.finish = None
                     yield update
@@ -231,7 +237,7 @@ class Dispatcher:
         found, failures = await self._monitor("describe")
         return {"replicas": list(found.values()), "unreachable": list(failures)}
 
-    async def readings(self) -> tuple[list[Reading], list[str]]:
+    async def readings(self) -> tuple[list[ReplicaMetrics], list[str]]:
         """Also the replicas that Serve lists and that gave none."""
         found, failures = await self._monitor("reading")
         lags = {replica: time.monotonic() - view.status_at for replica, view in self._mirror.replicas.items()}
@@ -239,22 +245,22 @@ class Dispatcher:
         return readings, list(failures)
 
     async def _monitor(self, method: str, *args: Any) -> Answers:
-        reachable = self._roster.reachable()
+        reachable = self._replica_set.reachable()
         return self._gather(
-            [await self._roster.ask(reachable, method, *args, timeout_s=_MONITORING_TIMEOUT_S)]
+            [await self._replica_set.ask(reachable, method, *args, timeout_s=_MONITORING_TIMEOUT_S)]
         )
 
     def _gather(self, parts: Iterable[Answers]) -> Answers:
         """A replica that is down was not asked, and counts as failed. One that has since left does not."""
         values: dict[str, Any] = {}
         failures: dict[str, Exception] = {}
-        for name, member in self._roster.members.items():
+        for name, member in self._replica_set.members.items():
             if member.health == "down":
                 failures[name] = UnavailableError("it is down")
         for part in parts:
             values |= part.values
             failures |= part.failures
-        listed = self._roster.handle.replicas()
+        listed = self._replica_set.handle.replicas()
         return Answers(values, {name: failures[name] for name in listed if name in failures.keys() - values})
 
     async def lookup(self, tokens: list[int], policy: CachePolicy) -> dict[str, list[PageRecord]]:
@@ -268,9 +274,9 @@ class Dispatcher:
     async def _ask_about(self, tokens: list[int], policy: CachePolicy, method: str, *args: Any) -> Answers:
         """Ask each replica about a prompt, by the keys that it would give it."""
         asks = []
-        for info, names in _by_fingerprint(self._roster.reachable()):
+        for info, names in _by_fingerprint(self._replica_set.reachable()):
             keys = policy.chain(info.fingerprint, info.tokens_per_block, tokens).keys
-            asks.append(self._roster.ask(names, method, keys, *args, caller=policy.tenant))
+            asks.append(self._replica_set.ask(names, method, keys, *args, caller=policy.tenant))
         return self._gather(await asyncio.gather(*asks))
 
     async def events(self) -> AsyncGenerator[tuple[str, str, CacheEvent | None], None]:
@@ -279,8 +285,10 @@ class Dispatcher:
         while self._streaming_events:
             await asyncio.sleep(_EVENT_POLL_S)
             # A replica that starts later is read from its first event.
-            positions = {replica: positions.get(replica, 0) for replica in self._roster.handle.replicas()}
-            reads = (self._roster.ask([replica], "events", seq) for replica, seq in positions.items())
+            positions = {
+                replica: positions.get(replica, 0) for replica in self._replica_set.handle.replicas()
+            }
+            reads = (self._replica_set.ask([replica], "events", seq) for replica, seq in positions.items())
             for answers in await asyncio.gather(*reads):
                 for replica, page in answers.values.items():
                     positions[replica] = page.seq
@@ -292,10 +300,10 @@ class Dispatcher:
         self._streaming_events = False
 
 
-def _by_fingerprint(replicas: dict[str, Greeting]) -> list[tuple[ModelInfo, list[str]]]:
+def _by_fingerprint(replicas: dict[str, ReplicaInfo]) -> list[tuple[ModelInfo, list[str]]]:
     groups = defaultdict(list)
-    for name, greeting in replicas.items():
-        groups[greeting.info.fingerprint].append(name)
+    for name, replica_info in replicas.items():
+        groups[replica_info.info.fingerprint].append(name)
     return [(replicas[names[0]].info, names) for names in groups.values()]
 
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from actors.requests import BeamRequest, GenerateRequest, Request, ScoreRequest, UnavailableError, Update
-from actors.serve.replica import Greeting
+from actors.serve.replica import ReplicaInfo
 
 
 class Progress:
@@ -21,7 +21,7 @@ class Progress:
         """A replica has had the request, so the client is better served by waiting than by a refusal."""
         return self.reported or self.losses > 0
 
-    def suits(self, replica: Greeting) -> bool:
+    def suits(self, replica: ReplicaInfo) -> bool:
         request, info = self._request, replica.info
         if self._weights_id not in (None, info.weights_id):
             return False
@@ -31,7 +31,7 @@ class Progress:
             return len(request.prompt) + min(self._made + 1, request.max_tokens) <= info.max_seq_len
         return self._length <= info.max_seq_len
 
-    def remainder(self, replica: Greeting) -> Request:
+    def remainder(self, replica: ReplicaInfo) -> Request:
         """What is left to do, as far as this replica's context reaches."""
         request = self._request
         if not isinstance(request, GenerateRequest):
@@ -42,7 +42,7 @@ class Progress:
             request = replace(request, generated=(*request.generated, *self._tokens), prompt_logprobs=None)
         return request
 
-    def record(self, update: Update, replica: Greeting) -> Update:
+    def record(self, update: Update, replica: ReplicaInfo) -> Update:
         """The update as the client should see it. The first replica's account of the prompt stands."""
         if self.reported:
             update.report = None

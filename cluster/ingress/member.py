@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeVar
 
 from actors.requests import UnavailableError
 from actors.serve.pinning import CALL_ERRORS, PinnedHandle
-from actors.serve.replica import Greeting
+from actors.serve.replica import ReplicaInfo
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ class Member:
 
     def __init__(self, name: str, handle: PinnedHandle, freeze_timeout_s: float) -> None:
         self.name = name
-        self.greeting: Greeting | None = None
+        self.replica_info: ReplicaInfo | None = None
         self.health: Literal["unknown", "up", "down"] = "unknown"
         self._handle = handle
         self._actor = handle.actor(name)
@@ -107,9 +107,9 @@ class Member:
     async def _probe(self) -> None:
         try:
             await self._actor.check_health()
-            if self.greeting is None:
+            if self.replica_info is None:
                 with suppress(ConnectionRefusedError):  # It is overloaded. The next probe asks again.
-                    self.greeting = await self._handle.call(self.name, "greet")
+                    self.replica_info = await self._handle.call(self.name, "info")
         except UnavailableError as error:
             self._silent_s = 0.0
             self._lose(str(getattr(error, "cause", error)))
@@ -117,7 +117,7 @@ class Member:
             self.health = "down"
         else:
             self._silent_s, self._lost = 0.0, False
-            self.health = "up" if self.greeting else "unknown"
+            self.health = "up" if self.replica_info else "unknown"
 
     def _lose(self, reason: str) -> None:
         self.health = "down"

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from actors.requests import UnavailableError
-from cluster.ingress.replica_set import Answers, Roster
+from cluster.ingress.replica_set import Answers, ReplicaSet
 from kvcache.keys import Scope
 from kvcache.purges import Purge
 from router.index.contract import IndexStore
@@ -16,9 +16,9 @@ _GATHER_S = 0.05  # A write to the index takes its whole record apart, so a floo
 
 
 class ClusterPurger:
-    def __init__(self, roster: Roster, index: IndexStore, *, outlives_replicas: bool) -> None:
+    def __init__(self, replica_set: ReplicaSet, index: IndexStore, *, outlives_replicas: bool) -> None:
         """`outlives_replicas`: whether a disk tier or a connector keeps pages when their replica dies."""
-        self._roster = roster
+        self._replica_set = replica_set
         self._index = index
         self._outlives_replicas = outlives_replicas
         self._untold: list[Purge] = []
@@ -26,16 +26,16 @@ class ClusterPurger:
 
     async def purge(self, scope: Scope) -> dict[str, int]:
         """The pages that each replica held. Even if this raises, the purge goes on wherever it has got to."""
-        roster, purge = self._roster, Purge(scope, time.time())
-        first = await self._ask(asked := roster.handle.replicas(), purge)
+        replica_set, purge = self._replica_set, Purge(scope, time.time())
+        first = await self._ask(asked := replica_set.handle.replicas(), purge)
         await self._tell_index(purge)
         # One that has just started may have read the index before that.
-        later = await self._ask(set(roster.handle.replicas()).difference(asked), purge)
+        later = await self._ask(set(replica_set.handle.replicas()).difference(asked), purge)
         failures = first.failures | later.failures
         if not self._outlives_replicas:  # No request reaches one that Serve has dropped meanwhile.
-            failures = {name: failures[name] for name in roster.handle.replicas() if name in failures}
+            failures = {name: failures[name] for name in replica_set.handle.replicas() if name in failures}
         pages: dict[str, int] = Answers(first.values | later.values, failures).whole("the purge")
-        if self._outlives_replicas and len(pages) < (wanted := max(1, await roster.wanted())):
+        if self._outlives_replicas and len(pages) < (wanted := max(1, await replica_set.wanted())):
             raise UnavailableError(
                 f"the purge reached {len(pages)} of {wanted} replicas, and the others may have left pages "
                 "on disk; send it again when they are back"
@@ -43,7 +43,7 @@ class ClusterPurger:
         return pages
 
     async def _ask(self, replicas: Iterable[str], purge: Purge) -> Answers:
-        return await self._roster.ask(replicas, "purge", purge, caller=purge.scope.tenant.hex())
+        return await self._replica_set.ask(replicas, "purge", purge, caller=purge.scope.tenant.hex())
 
     async def _tell_index(self, purge: Purge) -> None:
         """For the replicas that are starting or draining. No answer rests on it, since a crash loses it."""

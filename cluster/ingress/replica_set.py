@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from actors.requests import ModelInfo, UnavailableError
 from actors.serve.pinning import CALL_ERRORS, PinnedHandle
-from actors.serve.replica import Greeting
+from actors.serve.replica import ReplicaInfo
 from cluster.config import ClusterConfig
 from cluster.ingress.member import POLL_S, Member
 
@@ -35,7 +35,7 @@ def _cause(error: Exception) -> str:
     return str(cause) if isinstance(cause, UnavailableError) else "no answer"
 
 
-class Roster:
+class ReplicaSet:
     def __init__(self, handle: PinnedHandle, config: ClusterConfig) -> None:
         self.handle = handle
         self.members: dict[str, Member] = {}  # Also those that are draining or frozen.
@@ -46,7 +46,7 @@ class Roster:
     @property
     def info(self) -> ModelInfo | None:
         """What at least one replica can serve. While there is none, what the last ones could."""
-        if infos := [greeting.info for greeting in self._usable().values()]:
+        if infos := [replica_info.info for replica_info in self._usable().values()]:
             longest = max(infos, key=lambda info: info.max_seq_len)
             self._info = replace(longest, tokens_per_block=min(info.tokens_per_block for info in infos))
         return self._info
@@ -59,10 +59,10 @@ class Roster:
             self._started = any(each.has_served or len(serving) >= each.replicas for each in serving)
         return self._started
 
-    def serving(self) -> dict[str, Greeting]:
+    def serving(self) -> dict[str, ReplicaInfo]:
         return {name: each for name, each in self._usable().items() if self.members[name].health == "up"}
 
-    def reachable(self) -> dict[str, Greeting]:
+    def reachable(self) -> dict[str, ReplicaInfo]:
         """Those that serve, and those that a probe is about to decide on."""
         return {name: each for name, each in self._usable().items() if self.members[name].health != "down"}
 
@@ -77,8 +77,8 @@ class Roster:
                 await asyncio.sleep(POLL_S)
 
     async def wait_for(
-        self, suits: Callable[[Greeting], bool] = lambda _: True, timeout_s: float = 0.0
-    ) -> dict[str, Greeting]:
+        self, suits: Callable[[ReplicaInfo], bool] = lambda _: True, timeout_s: float = 0.0
+    ) -> dict[str, ReplicaInfo]:
         """The serving replicas that suit. With none, it waits for missing ones, up to the timeout.
 
         A probe's verdict is always awaited: a rolling update stops the last old replica as the first new
@@ -127,14 +127,14 @@ class Roster:
         await asyncio.gather(*map(ask_one, replicas))
         return Answers(*(dict(sorted(part.items())) for part in answers))
 
-    def _usable(self) -> dict[str, Greeting]:
+    def _usable(self) -> dict[str, ReplicaInfo]:
         """In an update to another model or revision, its replicas would misread this ingress's tokens."""
         members = filter(None, map(self.members.get, self.handle.replicas()))
         return {
-            member.name: greeting
+            member.name: replica_info
             for member in members
-            if (greeting := member.greeting)
-            and (greeting.model, greeting.revision) == (self._config.model, self._config.revision)
+            if (replica_info := member.replica_info)
+            and (replica_info.model, replica_info.revision) == (self._config.model, self._config.revision)
         }
 
     async def _watch(self, name: str, heard_elsewhere: Callable[[str], bool]) -> None:

@@ -11,7 +11,7 @@ from prometheus_client.core import HistogramMetricFamily as Buckets
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
-from actors.serve.meter import BUCKETS_S, Histogram, Reading
+from actors.serve.meter import BUCKETS_S, Histogram, ReplicaMetrics
 
 _BOUNDS = [*map(str, BUCKETS_S), "+Inf"]
 
@@ -20,7 +20,7 @@ class _Series(NamedTuple):
     kind: type[Counter | Gauge | Buckets]
     name: str
     meaning: str
-    read: Callable[[Reading], Any]  # A value or None; with `labels`, a mapping from their values.
+    read: Callable[[ReplicaMetrics], Any]  # A value or None; with `labels`, a mapping from their values.
     labels: tuple[str, ...] = ()
 
 
@@ -28,12 +28,12 @@ def _engine(name: str, meaning: str, key: str | None = None) -> _Series:
     return _Series(Counter, name, meaning, lambda r: r.status.counters.get(key or name.split(":")[1], 0))
 
 
-def _device_usage(reading: Reading) -> float:
+def _device_usage(reading: ReplicaMetrics) -> float:
     device = reading.status.tiers["device"]
     return 1 - (device.free + device.evictable) / device.total
 
 
-def _slots(reading: Reading) -> dict[tuple[str, str], int]:
+def _slots(reading: ReplicaMetrics) -> dict[tuple[str, str], int]:
     return {
         (tier, state): slots
         for tier, usage in reading.status.tiers.items()
@@ -80,9 +80,9 @@ SERIES = (
             lambda r: r.totals.mispredicted_tokens, ("direction",)),
     _Series(Gauge, "saltern:slots", "Slots.", _slots, ("tier", "state")),
     _Series(Gauge, "saltern:pages", "Whole pages, each in the fastest tier that has it.",
-            lambda r: _flat(r.census.by_priority), ("tier", "priority")),
+            lambda r: _flat(r.stats.by_priority), ("tier", "priority")),
     _Series(Gauge, "saltern:tenant_slots", "Slots that a tenant's pages take.",
-            lambda r: _flat(r.census.by_tenant), ("tier", "tenant")),
+            lambda r: _flat(r.stats.by_tenant), ("tier", "tenant")),
     _engine("saltern:offloads", "Pages moved to a colder tier."),
     _engine("saltern:loads", "Pages raised from a colder tier."),
     _engine("saltern:drops", "Pages evicted from the cache."),
@@ -97,12 +97,12 @@ SERIES = (
 # fmt: on
 
 
-def exposition(model_name: str, readings: Sequence[Reading], unreachable: Sequence[str] = ()) -> bytes:
+def exposition(model_name: str, readings: Sequence[ReplicaMetrics], unreachable: Sequence[str] = ()) -> bytes:
     return generate_latest(_Scrape(model_name, readings, len(unreachable)))
 
 
 class _Scrape(Collector):
-    def __init__(self, model_name: str, readings: Sequence[Reading], unreachable: int) -> None:
+    def __init__(self, model_name: str, readings: Sequence[ReplicaMetrics], unreachable: int) -> None:
         self._unreachable = unreachable
         self._model_name = model_name
         self._readings = readings

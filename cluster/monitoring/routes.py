@@ -7,7 +7,7 @@ from fastapi import APIRouter, Depends
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
-from actors.serve.meter import Reading
+from actors.serve.meter import ReplicaMetrics
 from cluster.api.transport import json_response
 from cluster.config import ClusterConfig
 from cluster.monitoring.metrics import exposition
@@ -20,7 +20,7 @@ _PAGE_POLICY = (
 
 
 def monitoring_router(
-    read: Callable[[], Awaitable[tuple[list[Reading], list[str]]]],
+    read: Callable[[], Awaitable[tuple[list[ReplicaMetrics], list[str]]]],
     config: ClusterConfig,
     authorize: Callable[[Request], Awaitable[None]],
 ) -> APIRouter:

@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from actors.serve.meter import BUCKETS_S, Reading
+from actors.serve.meter import BUCKETS_S, ReplicaMetrics
 from cluster.api.settings import Tenant
 
 
-def summarize(model_name: str, tenants: Sequence[Tenant], readings: Sequence[Reading]) -> dict[str, Any]:
+def summarize(
+    model_name: str, tenants: Sequence[Tenant], readings: Sequence[ReplicaMetrics]
+) -> dict[str, Any]:
     return {
         "model": model_name,
         "latency_bounds_s": BUCKETS_S,
@@ -18,7 +20,7 @@ def summarize(model_name: str, tenants: Sequence[Tenant], readings: Sequence[Rea
     }
 
 
-def _replica(reading: Reading) -> dict[str, Any]:
+def _replica(reading: ReplicaMetrics) -> dict[str, Any]:
     status, totals = reading.status, reading.totals
     hit_tokens: Counter[str] = Counter()
     for (_, tier), tokens in totals.hit_tokens.items():
@@ -29,7 +31,7 @@ def _replica(reading: Reading) -> dict[str, Any]:
         "waiting": status.waiting,
         "index_lag_s": reading.index_lag_s,
         "tiers": {
-            tier: asdict(usage) | {"pages_by_priority": reading.census.by_priority.get(tier, {})}
+            tier: asdict(usage) | {"pages_by_priority": reading.stats.by_priority.get(tier, {})}
             for tier, usage in status.tiers.items()
         },
         "prompt_tokens": totals.prompt_tokens.total(),
@@ -42,11 +44,11 @@ def _replica(reading: Reading) -> dict[str, Any]:
     }
 
 
-def _tenant(tenant: Tenant, readings: Sequence[Reading]) -> dict[str, Any]:
+def _tenant(tenant: Tenant, readings: Sequence[ReplicaMetrics]) -> dict[str, Any]:
     slots: Counter[str] = Counter()
     hit_tokens = 0
     for reading in readings:
-        slots.update({tier: held.get(tenant.name, 0) for tier, held in reading.census.by_tenant.items()})
+        slots.update({tier: held.get(tenant.name, 0) for tier, held in reading.stats.by_tenant.items()})
         hit_tokens += sum(n for (name, _), n in reading.totals.hit_tokens.items() if name == tenant.name)
     return {
         "name": tenant.name,

@@ -8,9 +8,9 @@ from typing import Literal, TypeVar
 from kvcache import Chain, KvCacheConfig, KvCacheManager, LayerGroup, Lease, Tier, plan_memory
 from kvcache.copies import PageHeader, Transfer
 from kvcache.keys import Key
-from kvcache.transfer.tasks import Errand
+from kvcache.transfer.tasks import Task
 from router.index.outbox import Outbox
-from router.index.state import Ledger
+from router.index.state import IndexState
 from router.policy import Policy, Route
 from router.status import ReplicaStatus, Speeds, TierUsage
 
@@ -29,7 +29,7 @@ class Setup:
 
 
 @dataclass(slots=True)
-class Job:
+class SimulatedRequest:
     """A request on its way through the cluster. The last three fields are filled in as it goes."""
 
     arrival_s: float
@@ -69,7 +69,7 @@ class NoBytes:
 
 class SimulatedReplica:
     def __init__(self, name: str, setup: Setup) -> None:
-        self.queue: deque[Job] = deque()  # The first is running.
+        self.queue: deque[SimulatedRequest] = deque()  # The first is running.
         self._setup = setup
         size = setup.tokens_per_block
         capacity = setup.capacity_tokens // size * size
@@ -100,7 +100,7 @@ class SimulatedReplica:
         assert placed, "a lone lease always fits"
         return fetch_s + max(1, job.tokens - hit.tokens) / setup.prefill_tokens_per_s
 
-    def finish(self, now: float) -> Job:
+    def finish(self, now: float) -> SimulatedRequest:
         assert self._lease is not None
         job = self.queue.popleft()
         self._cache.advance(now)
@@ -109,7 +109,7 @@ class SimulatedReplica:
         job.ttft_s = now - job.arrival_s
         return job
 
-    def publish(self, index: Ledger, now: float) -> None:
+    def publish(self, index: IndexState, now: float) -> None:
         outbox = self._outbox
         if outbox.seq is not None:
             outbox.add_changes(self._cache.changes(outbox.seq))
@@ -137,7 +137,7 @@ class SimulatedReplica:
         if bundle := peer._outcome(export, now):
             self._outcome(self._cache.import_pages(bundle, urgent=True), now)
 
-    def _outcome(self, errand: Errand[_Result], now: float) -> _Result | None:
-        while not errand.done:
+    def _outcome(self, task: Task[_Result], now: float) -> _Result | None:
+        while not task.done:
             self._cache.advance(now)
-        return errand.result
+        return task.result

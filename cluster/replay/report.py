@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from rich.table import Table
 
-from cluster.replay.replica import Job, Setup
+from cluster.replay.replica import Setup, SimulatedRequest
 from cluster.replay.simulation import chain_of
 from cluster.replay.trace import TraceRequest
 from kvcache.keys import Key
@@ -17,7 +17,9 @@ from kvcache.keys import Key
 _PLOT_INTERVALS = 30
 
 
-def summarize(requests: Sequence[TraceRequest], jobs: Sequence[Job], setup: Setup) -> dict[str, Any]:
+def summarize(
+    requests: Sequence[TraceRequest], jobs: Sequence[SimulatedRequest], setup: Setup
+) -> dict[str, Any]:
     tokens = sum(job.tokens for job in jobs)
     ttfts = sorted(job.ttft_s for job in jobs)
     hit_tokens = sum(job.hit_tokens for job in jobs)
@@ -66,7 +68,7 @@ def as_table(summary: dict[str, Any]) -> Table:
     return table
 
 
-def plot(jobs: Sequence[Job], summary: dict[str, Any], path: Path) -> None:
+def plot(jobs: Sequence[SimulatedRequest], summary: dict[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure  # Slow to import, and most runs draw nothing.
 
     figure = Figure(figsize=(11, 4), layout="constrained")

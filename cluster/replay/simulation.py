@@ -4,19 +4,19 @@ import heapq
 from collections.abc import Iterable, Iterator
 from math import inf
 
-from cluster.replay.replica import Job, Setup, SimulatedReplica
+from cluster.replay.replica import Setup, SimulatedReplica, SimulatedRequest
 from cluster.replay.trace import TraceRequest
 from kvcache import Chain, namespace_key
 from router.index.follower import POLL_S
 from router.index.mirror import Mirror
-from router.index.state import Ledger
+from router.index.state import IndexState
 from router.layout import PageLayout
 from router.policy import Candidates, Router
 
 _ROOT = namespace_key("replay")
 
 
-def replay(requests: Iterable[TraceRequest], setup: Setup) -> Iterator[Job]:
+def replay(requests: Iterable[TraceRequest], setup: Setup) -> Iterator[SimulatedRequest]:
     """Yields each request as it gets its first token."""
     cluster = _Cluster(setup)
     for request in requests:
@@ -36,7 +36,7 @@ class _Cluster:
         self._setup = setup
         names = (f"replica-{number}" for number in range(setup.replicas))
         self._replicas = {name: SimulatedReplica(name, setup) for name in names}
-        self._index = Ledger(lease_s=inf)  # Replicas publish only when a request is about to be routed.
+        self._index = IndexState(lease_s=inf)  # Replicas publish only when a request is about to be routed.
         self._mirror = Mirror()
         self._mirrored_at = -inf
         self._router = Router(self._mirror, setup.policy, peer_fetch=setup.fetch_tokens_per_s > 0)
@@ -52,11 +52,11 @@ class _Cluster:
         among = Candidates(self._mirror.replicas, self._layout, chain.keys)
         route = self._router.route([among], request.tokens, now)
         queue = self._replicas[route.replicas[0]].queue
-        queue.append(Job(now, request.tokens, chain, route))
+        queue.append(SimulatedRequest(now, request.tokens, chain, route))
         if len(queue) == 1:
             self._start(route.replicas[0], now)
 
-    def run_until(self, moment: float) -> Iterator[Job]:
+    def run_until(self, moment: float) -> Iterator[SimulatedRequest]:
         while self._ends and self._ends[0][0] <= moment:
             now, name = heapq.heappop(self._ends)
             job = self._replicas[name].finish(now)

@@ -29,7 +29,7 @@ class EvictionQueue:
         self._sweep_at = _SLACK
 
     def push(self, page: Page) -> None:
-        heapq.heappush(self._heap, (page.rank, page.stamp, page))
+        heapq.heappush(self._heap, (page.standing, page.stamp, page))
         if len(self._heap) > self._sweep_at:
             self._heap = sorted({entry for entry in self._heap if self._current(entry)})
             self._sweep_at = 2 * len(self._heap) + _SLACK
@@ -41,8 +41,8 @@ class EvictionQueue:
         return self._heap[0][2] if self._heap and self._heap[0][:2] < ceiling else None
 
     def _current(self, entry: tuple[int, int, Page]) -> bool:
-        rank, stamp, page = entry
-        return page.stamp == stamp and page.rank == rank and self._evictable(page)
+        standing, stamp, page = entry
+        return page.stamp == stamp and page.standing == standing and self._evictable(page)
 
 
 class AdaptiveQueue:
@@ -64,14 +64,14 @@ class AdaptiveQueue:
         if (lane := self._lanes.get(kind)) is None:
             lane = self._lanes[kind] = EvictionQueue(self._evictable)
         lane.push(page)
-        if self._leaving and (page.cohort, page.rank) != self._leaving[1:]:
+        if self._leaving and (page.cohort, page.standing) != self._leaving[1:]:
             self._leaving = None
 
     def peek(self, ceiling: Ceiling = ANY_PAGE) -> Page | None:
         """The next page to leave, of those whose rank and stamp are below `ceiling`."""
         if self._leaving:
             page = self._lanes[self._leaving[0]].peek(ceiling)
-            if page and (page.cohort, page.rank) == self._leaving[1:]:
+            if page and (page.cohort, page.standing) == self._leaving[1:]:
                 return page
         self._leaving = None
         heads = {kind: page for kind, lane in self._lanes.items() if (page := lane.peek(ceiling))}
@@ -80,15 +80,15 @@ class AdaptiveQueue:
             return unsorted
         kind = min(heads, key=lambda kind: self._order(heads[kind]))
         page = heads[kind]
-        if unsorted and (unsorted.rank, unsorted.stamp) < (page.rank, page.stamp):
+        if unsorted and (unsorted.standing, unsorted.stamp) < (page.standing, page.stamp):
             return unsorted
         assert page.cohort is not None
-        self._leaving = (kind, page.cohort, page.rank)
+        self._leaving = (kind, page.cohort, page.standing)
         return page
 
     def _order(self, page: Page) -> tuple[int, float, int]:
         assert page.cohort is not None
-        return page.rank, self._appraise(page.cohort), page.stamp
+        return page.standing, self._appraise(page.cohort), page.stamp
 
 
 Queue = EvictionQueue | AdaptiveQueue

@@ -8,9 +8,9 @@ from math import inf
 
 from kvcache.eviction.queues import ANY_PAGE, Ceiling, Queue
 from kvcache.keys import PUBLIC_TENANT, Key
-from kvcache.page import SUSPENDED_RANK, Page
+from kvcache.page import SUSPENDED_PRIORITY, Page
 
-_UNREFERENCED: Ceiling = (SUSPENDED_RANK, -inf)
+_UNREFERENCED: Ceiling = (SUSPENDED_PRIORITY, -inf)
 
 
 @dataclass(slots=True)

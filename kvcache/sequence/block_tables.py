@@ -10,15 +10,15 @@ from kvcache.page import NO_SLOT, Page
 from kvcache.retention import DEFAULT_PRIORITY, PLAIN_USE, BlockClaims
 from kvcache.sequence.matching import Found
 from kvcache.state.claims import Claims
-from kvcache.state.page_store import Ledger
+from kvcache.state.page_store import PageStore
 from kvcache.tiers import Tier
 
 
 @dataclass(slots=True)
-class Terms:
+class LeaseContext:
     """What all the tables of one lease share."""
 
-    ledger: Ledger
+    store: PageStore
     claims: Claims
     chain: Chain
     wishes: BlockClaims
@@ -38,10 +38,10 @@ class BlockTable:
     recurrent = False
     _covers = True  # A page also serves every shorter run of its tokens.
 
-    def __init__(self, terms: Terms, index: int, found: Found, publishes: bool) -> None:
-        self.terms = terms
+    def __init__(self, context: LeaseContext, index: int, found: Found, publishes: bool) -> None:
+        self.context = context
         self.index = index
-        self.size = terms.chain.tokens_per_block
+        self.size = context.chain.tokens_per_block
         self.publishes = publishes
         self.pages = list(found.pages)
         self.slots: list[int] = []  # Of the leading pages that are known to be on the device.
@@ -54,8 +54,8 @@ class BlockTable:
 
     def start(self) -> None:
         """Claim what was found."""
-        terms = self.terms
-        terms.claims.claim(self.live()[: self._done], terms.wishes.first(self._done), terms.order)
+        context = self.context
+        context.claims.claim(self.live()[: self._done], context.wishes.first(self._done), context.order)
         self._learn_tokens()
 
     def lacking(self, tokens: int, later_tokens: int) -> int:
@@ -64,7 +64,7 @@ class BlockTable:
 
     def wanted(self, count: int, resumes: bool) -> list[int]:
         """For each shard, the device slots that it takes to grow by `count` pages, and to resume."""
-        shards, first = self.terms.ledger.shards, len(self.pages)
+        shards, first = self.context.store.shards, len(self.pages)
         slots = [len(range((shard - first) % shards, count, shards)) for shard in range(shards)]
         for page in (*self.live(), self.source) if resumes else ():
             if page is not None and not page.locks:
@@ -104,16 +104,16 @@ class BlockTable:
     def release_duplicates(self) -> int:
         """Stop referring to the pages of which this lease has a copy of its own. Returns how many."""
         claimed, self._claimed = self._claimed, []
-        self.terms.claims.release(claimed)
+        self.context.claims.release(claimed)
         return len(claimed)
 
     def drop_source(self) -> None:
         if self.source is not None:
-            self.terms.ledger.unlock([self.source], None)
+            self.context.store.unlock([self.source], None)
             self.source = None
 
     def suspend(self) -> None:
-        self.terms.ledger.unlock(self.live(), self.terms.ledger.stamps)
+        self.context.store.unlock(self.live(), self.context.store.stamps)
         self.slots.clear()
 
     def release(self, computed: int, running: bool) -> None:
@@ -122,8 +122,8 @@ class BlockTable:
         if rest and self.publishes and self.source is None and (page := self.pages[block]):
             self._publish_tail(page, block, rest)
         self.drop_source()
-        self.terms.claims.release(self.live())
-        self.terms.claims.release(self._claimed)
+        self.context.claims.release(self.live())
+        self.context.claims.release(self._claimed)
         if running:
             self.suspend()
 
@@ -136,75 +136,75 @@ class BlockTable:
 
     def _learn_tokens(self) -> None:
         """Let pages that came from disk or from a peer serve matches that end inside them."""
-        for page, label in zip(self.pages[: self._done], self.terms.chain.blocks, strict=False):
+        for page, label in zip(self.pages[: self._done], self.context.chain.blocks, strict=False):
             if page and page.label != label and page.published:
-                self.terms.ledger.trees[self.index].relabel(page, label)
+                self.context.store.trees[self.index].relabel(page, label)
 
     def _new_page(self, block: int) -> Page:
-        priority = self.terms.wishes[block].priority
+        priority = self.context.wishes[block].priority
         priority = DEFAULT_PRIORITY if priority is None else priority
-        page = Page(self.index, self._owner(block), priority, block % self.terms.ledger.shards)
+        page = Page(self.index, self._owner(block), priority, block % self.context.store.shards)
         page.refs = 1
-        self.terms.ledger.lock([page])
+        self.context.store.lock([page])
         return page
 
     def _owner(self, block: int) -> Owner:
-        public = self.terms.chain.public
-        return Owner(PUBLIC_TENANT, public.root) if block < public.blocks else self.terms.owner
+        public = self.context.chain.public
+        return Owner(PUBLIC_TENANT, public.root) if block < public.blocks else self.context.owner
 
     def _let_go(self, pages: list[Page], stamps: Iterable[int]) -> None:
-        self.terms.claims.release(pages)
-        self.terms.ledger.unlock(pages, stamps)
+        self.context.claims.release(pages)
+        self.context.store.unlock(pages, stamps)
 
     def _publish(self, own: Page, block: int) -> Page:
         """Returns the page that serves the block from now on: one that exists already is adopted."""
-        terms, ledger, chain = self.terms, self.terms.ledger, self.terms.chain
-        tree = ledger.trees[self.index]
+        context, store, chain = self.context, self.context.store, self.context.chain
+        tree = store.trees[self.index]
         page = tree.find(chain.keys[block])
         if page is None:
-            ledger.publish(
-                own, chain.keys[block], chain.parent_key(block), chain.blocks[block], computed=True
-            )
-            terms.claims.create(own, terms.wishes[block], terms.order)
-            terms.fresh.append((block, own))
+            store.publish(own, chain.keys[block], chain.parent_key(block), chain.blocks[block], computed=True)
+            context.claims.create(own, context.wishes[block], context.order)
+            context.fresh.append((block, own))
             return own
-        terms.claims.claim([page], [terms.wishes[block]], terms.order)
+        context.claims.claim([page], [context.wishes[block]], context.order)
         # While a fork is about to copy this page its slot stays in use, and adopting would take a second.
-        if terms.pinned or own.locks > 1 or (page.tier is not Tier.DEVICE and page.busy):
+        if context.pinned or own.locks > 1 or (page.tier is not Tier.DEVICE and page.busy):
             self._claimed.append(page)
             return own
-        ledger.lock([page])
+        store.lock([page])
         if page.tier is not Tier.DEVICE:
-            ledger.take_over_slot(page, own)
+            store.take_over_slot(page, own)
         if page.label != chain.blocks[block]:
             tree.relabel(page, chain.blocks[block])
-        self._let_go([own], ledger.stamps)
+        self._let_go([own], store.stamps)
         return page
 
     def _publish_tail(self, own: Page, block: int, tokens: int) -> None:
-        terms, ledger = self.terms, self.terms.ledger
+        context, store = self.context, self.context.store
         if own.published or own.busy or own.refs > 1 or own.tier not in (Tier.DEVICE, Tier.HOST):
             return
-        tree, claim = ledger.trees[self.index], terms.wishes[block]
-        parent, label = terms.chain.parent_key(block), terms.chain.encoded(block)[: tokens * TOKEN_BYTES]
-        key = terms.chain.key_at(block * self.size + tokens)
+        tree, claim = store.trees[self.index], context.wishes[block]
+        parent, label = context.chain.parent_key(block), context.chain.encoded(block)[: tokens * TOKEN_BYTES]
+        key = context.chain.key_at(block * self.size + tokens)
         if page := tree.find(key):
-            terms.claims.claim([page], [claim], terms.order)
+            context.claims.claim([page], [claim], context.order)
             self._claimed.append(page)
-            ledger.touch(page)
+            store.touch(page)
         elif not (claim is PLAIN_USE and self._covers and tree.closest_child(parent, label)[1] == tokens):
-            ledger.publish(own, key, parent, label, computed=True, partial=True)
-            terms.claims.create(own, claim, terms.order)
+            store.publish(own, key, parent, label, computed=True, partial=True)
+            context.claims.create(own, claim, context.order)
             shorter = tree.previous_sibling(own)
             if self._covers and own.plain and shorter and shorter.plain and label.startswith(shorter.label):
-                ledger.forget(shorter)
+                store.forget(shorter)
 
 
 class WindowTable(BlockTable):
     """Lets go of each page as the window passes it."""
 
-    def __init__(self, terms: Terms, index: int, found: Found, publishes: bool, group: LayerGroup) -> None:
-        super().__init__(terms, index, found, publishes)
+    def __init__(
+        self, context: LeaseContext, index: int, found: Found, publishes: bool, group: LayerGroup
+    ) -> None:
+        super().__init__(context, index, found, publishes)
         self._group = group
         self._passed = 0
 
@@ -212,9 +212,9 @@ class WindowTable(BlockTable):
         return [page for page in self.pages if page]
 
     def start(self) -> None:
-        terms = self.terms
-        wishes = [terms.wishes[block] for block, page in enumerate(self.pages[: self._done]) if page]
-        terms.claims.claim(self.live()[: len(wishes)], wishes, terms.order)
+        context = self.context
+        wishes = [context.wishes[block] for block, page in enumerate(self.pages[: self._done]) if page]
+        context.claims.claim(self.live()[: len(wishes)], wishes, context.order)
         self._learn_tokens()
 
     def lacking(self, tokens: int, later_tokens: int) -> int:
@@ -222,13 +222,13 @@ class WindowTable(BlockTable):
 
     def commit(self, computed: int) -> None:
         super().commit(computed)
-        ledger = self.terms.ledger
+        store = self.context.store
         passed = self._group.passed_blocks(computed, self.size)
         for block in range(max(passed.start, self._passed), passed.stop):
             if page := self.pages[block]:
                 self.pages[block], self.slots[block] = None, NO_SLOT
                 # Or one long prompt would flush the windows of all other conversations with its own past.
-                self._let_go([page], ledger.stamps if self._near_landmark(block) else ledger.early_stamps)
+                self._let_go([page], store.stamps if self._near_landmark(block) else store.early_stamps)
         self._passed = passed.stop
 
     def quiet_tokens(self, computed: int) -> int:
@@ -236,10 +236,10 @@ class WindowTable(BlockTable):
 
     def release(self, computed: int, running: bool) -> None:
         # A match of whole blocks ends a little sooner, and may need a block that the window has passed.
-        ledger, earlier = self.terms.ledger, computed - computed % self.size
+        store, earlier = self.context.store, computed - computed % self.size
         for block in range(self._group.passed_blocks(earlier, self.size).stop, min(self._passed, self._done)):
-            if page := ledger.trees[self.index].pages.get(self.terms.chain.keys[block]):
-                ledger.touch(page)
+            if page := store.trees[self.index].pages.get(self.context.chain.keys[block]):
+                store.touch(page)
         super().release(computed, running)
 
     def fork(self, tokens: int, computed: int) -> Found | None:
@@ -250,7 +250,7 @@ class WindowTable(BlockTable):
     def _near_landmark(self, block: int) -> bool:
         return any(
             self._group.passed_blocks(tokens, self.size).stop <= block < blocks_for(tokens, self.size)
-            for tokens in self.terms.landmarks
+            for tokens in self.context.landmarks
         )
 
 
@@ -260,24 +260,24 @@ class StateTable(BlockTable):
     recurrent = True
     _covers = False
 
-    def __init__(self, terms: Terms, index: int, found: Found, publishes: bool, tokens: int) -> None:
-        super().__init__(terms, index, found, publishes)
+    def __init__(self, context: LeaseContext, index: int, found: Found, publishes: bool, tokens: int) -> None:
+        super().__init__(context, index, found, publishes)
         self._computed = tokens
         self._snapshot_due = False
 
     def start(self) -> None:
         if self.source is not None and self.source.published:
-            wish = self.terms.wishes[(self._computed - 1) // self.size]
-            self.terms.claims.claim([self.source], [wish], self.terms.order)
-            self.terms.claims.release([self.source])
-            self.terms.ledger.touch(self.source)
+            wish = self.context.wishes[(self._computed - 1) // self.size]
+            self.context.claims.claim([self.source], [wish], self.context.order)
+            self.context.claims.release([self.source])
+            self.context.store.touch(self.source)
 
     def lacking(self, tokens: int, later_tokens: int) -> int:
         return 0 if self.pages else 1
 
     def grow(self, count: int) -> None:
         super().grow(count)
-        (device,) = self.terms.ledger.device[self.index]
+        (device,) = self.context.store.device[self.index]
         if self._snapshot_due and len(self.pages) == 1 and device.in_use < device.total:
             self.pages.append(self._new_page(self._computed // self.size - 1))
 
@@ -292,30 +292,32 @@ class StateTable(BlockTable):
             self._keep(self.pages.pop(), self._computed // self.size - 1)
             del self.slots[1:]
         self._computed = computed
-        self._snapshot_due = self.publishes and computed in self.terms.landmarks and computed % self.size == 0
+        self._snapshot_due = (
+            self.publishes and computed in self.context.landmarks and computed % self.size == 0
+        )
 
     def quiet_tokens(self, computed: int) -> int:
         return 0 if self._snapshot_due else computed - computed % self.size + self.size - 1
 
     def suspend(self) -> None:
         if len(self.pages) > 1:
-            self._let_go(self.live()[1:], self.terms.ledger.stamps)
+            self._let_go(self.live()[1:], self.context.store.stamps)
             del self.pages[1:]
         super().suspend()
 
     def release(self, computed: int, running: bool) -> None:
         state = self.pages[0] if self.pages else None
-        private = computed > self.terms.chain.public.blocks * self.size
+        private = computed > self.context.chain.public.blocks * self.size
         if private and self.publishes and self.source is None and state and state.locks <= running:
             block, rest = divmod(computed, self.size)
-            priority = self.terms.wishes[(computed - 1) // self.size].priority
+            priority = self.context.wishes[(computed - 1) // self.size].priority
             state.priority = DEFAULT_PRIORITY if priority is None else priority
             if rest:
                 self._publish_tail(state, block, rest)
             elif running and _usable(state):
                 self.pages[0] = self._publish(state, block - 1)
         self.drop_source()
-        self.terms.claims.release((*self.live(), *self._claimed))
+        self.context.claims.release((*self.live(), *self._claimed))
         if running:
             super().suspend()
 
@@ -323,17 +325,17 @@ class StateTable(BlockTable):
         return Found([], self.pages[0]) if tokens == computed else None
 
     def priorities(self) -> list[int | None]:
-        priority = self.terms.wishes[max(0, self._computed - 1) // self.size].priority
+        priority = self.context.wishes[max(0, self._computed - 1) // self.size].priority
         return [DEFAULT_PRIORITY if priority is None else priority]
 
     def _owner(self, block: int) -> Owner:
         # The first page is the state itself.
-        return super()._owner(block) if self.pages else self.terms.owner
+        return super()._owner(block) if self.pages else self.context.owner
 
     def _keep(self, snapshot: Page | None, block: int) -> None:
         assert snapshot is not None
         self._let_go(
-            [self._publish(snapshot, block) if self.publishes else snapshot], self.terms.ledger.stamps
+            [self._publish(snapshot, block) if self.publishes else snapshot], self.context.store.stamps
         )
 
 
@@ -343,10 +345,10 @@ def _usable(page: Page) -> bool:
 
 
 def table_for(
-    terms: Terms, index: int, group: LayerGroup, found: Found, tokens: int, publishes: bool
+    context: LeaseContext, index: int, group: LayerGroup, found: Found, tokens: int, publishes: bool
 ) -> BlockTable:
     if group.recurrent:
-        return StateTable(terms, index, found, publishes, tokens)
+        return StateTable(context, index, found, publishes, tokens)
     if group.slides:
-        return WindowTable(terms, index, found, publishes, group)
-    return BlockTable(terms, index, found, publishes)
+        return WindowTable(context, index, found, publishes, group)
+    return BlockTable(context, index, found, publishes)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from kvcache.copies import PageCopy
 from kvcache.keys import Chain, Scope
 from kvcache.retention import KvCacheRetentionConfig
-from kvcache.sequence.block_tables import BlockTable, Terms
+from kvcache.sequence.block_tables import BlockTable, LeaseContext
 from kvcache.sequence.matching import Hit
 from kvcache.state.pool import Pool
 from kvcache.tiers import Tier
@@ -29,13 +29,13 @@ class LeaseOptions(NamedTuple):
 
 
 @dataclass(slots=True)
-class Lessor:
+class LeaseRegistry:
     """What all the leases of one cache share."""
 
     loader: Loader
     pools: list[Pool]  # Of the device.
     max_util_for_resume: float
-    on_published: Callable[[Terms], None] | None = None
+    on_published: Callable[[LeaseContext], None] | None = None
     open: dict["Lease", None] = field(default_factory=dict)  # Ordered, so that a run can be repeated.
     short: set["Lease"] = field(default_factory=set)  # The leases that are waiting for slots.
 
@@ -58,7 +58,9 @@ class Lease:
     that they compute in that order. Each then ends in its turn.
     """
 
-    def __init__(self, lessor: Lessor, terms: Terms, tables: list[BlockTable], tokens: int) -> None:
+    def __init__(
+        self, registry: LeaseRegistry, context: LeaseContext, tables: list[BlockTable], tokens: int
+    ) -> None:
         self.computed = tokens  # The leading tokens whose state is in the pages.
         self.running = False  # False while suspended, and after the release.
         # By group, the device slot of each block, or -1 where a window has passed. A state is the first.
@@ -66,11 +68,11 @@ class Lease:
         self.page_tables = [table.slots for table in tables]
         # A step that ends at or before this needs neither `reserve` nor `prepare`. Most decode steps do.
         self.quiet_tokens = 0
-        self._lessor = lessor
-        self._terms = terms
+        self._registry = registry
+        self._context = context
         self._tables = tables
         self._recurrent = any(table.recurrent for table in tables)
-        self._began = (terms.ledger.now, tokens)
+        self._began = (context.store.now, tokens)
         self._frozen_tables: tuple[tuple[int, ...], ...] | None = None
         self._ready = False
         self._broken = False
@@ -80,7 +82,7 @@ class Lease:
     @property
     def order(self) -> int:
         """When its claims count as made. A lease that takes this one's place may be given the same."""
-        return self._terms.order
+        return self._context.order
 
     def reserve(self, tokens: int, later_tokens: int = 0, *, joins: bool = False) -> bool:
         """Set aside device room to compute up to `tokens`, resuming if suspended. All or nothing.
@@ -89,29 +91,29 @@ class Lease:
         request that is already running, as a beam does, is not held to `max_util_for_resume`.
         """
         assert not self._released
-        ledger, tables = self._terms.ledger, self._tables
+        store, tables = self._context.store, self._tables
         lacking = [table.lacking(tokens, later_tokens) for table in tables]
         if not self.running or any(lacking):
-            if not (self.running or joins or self._lessor.may_start()):
+            if not (self.running or joins or self._registry.may_start()):
                 return False
             wanted: Counter[Pool] = Counter()
             for table, count in zip(tables, lacking, strict=True):
                 slots = table.wanted(count, resumes=not self.running)
-                wanted.update(dict(zip(ledger.device[table.index], slots, strict=True)))
+                wanted.update(dict(zip(store.device[table.index], slots, strict=True)))
             if any(pool.in_use + count > pool.total for pool, count in wanted.items()):
                 return False
         if not self.running:
             self.running, self._ready = True, False
             for table in tables:
-                ledger.lock(table.live())
-                ledger.lock([table.source] if table.source else [])
+                store.lock(table.live())
+                store.lock([table.source] if table.source else [])
         # Tables that lack nothing come last: a state takes a slot for its snapshot if one is left over.
         for table, count in sorted(zip(tables, lacking, strict=True), key=lambda pair: not pair[1]):
             table.grow(count)
             if len(table.slots) != len(table.pages):
                 self._ready, self.quiet_tokens = False, 0
-        if self not in self._lessor.open:
-            self._lessor.open[self] = None
+        if self not in self._registry.open:
+            self._registry.open[self] = None
             for table in tables:
                 table.start()
         return True
@@ -125,12 +127,12 @@ class Lease:
         away = [page for table in self._tables for page in table.unplaced()]
         if self._broken or any(page.lost for page in away):
             raise PageLostError("a cached page could not be read back")
-        if self._lessor.loader.raise_to(Tier.DEVICE, away):
-            self._lessor.short.discard(self)
-        elif not self._lessor.loader.busy and self._lessor.release_duplicates():
+        if self._registry.loader.promote(Tier.DEVICE, away):
+            self._registry.short.discard(self)
+        elif not self._registry.loader.busy and self._registry.release_duplicates():
             return self.prepare()
         else:
-            self._lessor.short.add(self)
+            self._registry.short.add(self)
         self._ready = not [page for table in self._tables for page in table.unplaced()]
         return self._ready
 
@@ -144,7 +146,7 @@ class Lease:
         """The priority of each block's page, or of one shard's blocks. None where a window has passed."""
         if not 0 <= group < len(self._tables):
             raise IndexError(f"layer group {group} does not exist; there are {len(self._tables)}")
-        priorities, shards = self._tables[group].priorities(), self._terms.ledger.shards
+        priorities, shards = self._tables[group].priorities(), self._context.store.shards
         if shard is not None and not 0 <= shard < shards:
             raise IndexError(f"shard {shard} does not exist; there are {shards}")
         return priorities if shard is None else priorities[shard::shards]
@@ -152,7 +154,7 @@ class Lease:
     def next_stop(self, tokens: int) -> int:
         """Where a step that could run to `tokens` should end, so that a recurrent state can be kept."""
         if self._recurrent and any(table.recurrent and table.publishes for table in self._tables):
-            return next((stop for stop in self._terms.landmarks if self.computed < stop < tokens), tokens)
+            return next((stop for stop in self._context.landmarks if self.computed < stop < tokens), tokens)
         return tokens
 
     def begin_step(self) -> list[PageCopy]:
@@ -171,10 +173,10 @@ class Lease:
             if self._steps:
                 self._steps -= 1
             return
-        if not self.computed <= tokens <= len(self._terms.chain):
-            raise ValueError(f"can commit {self.computed} to {len(self._terms.chain)} tokens, not {tokens}")
+        if not self.computed <= tokens <= len(self._context.chain):
+            raise ValueError(f"can commit {self.computed} to {len(self._context.chain)} tokens, not {tokens}")
         assert (self._ready or self._steps) and not any(table.lacking(tokens, 0) for table in self._tables)
-        self.computed, self._terms.pinned, self._frozen_tables = tokens, self._steps > 1, None
+        self.computed, self._context.pinned, self._frozen_tables = tokens, self._steps > 1, None
         for table in self._tables:
             table.commit(tokens)
         self.quiet_tokens = min(table.quiet_tokens(tokens) for table in self._tables) if self._ready else 0
@@ -210,24 +212,24 @@ class Lease:
             table.drop_source()
             table.suspend()
         self.running, self._ready, self.quiet_tokens = False, False, 0
-        self._lessor.short.discard(self)
+        self._registry.short.discard(self)
 
     def release(self) -> None:
         """Give everything back. During a step, that happens when the last one ends."""
         if not self._released:
             self._released = True
-            if not self._steps and self in self._lessor.open:
+            if not self._steps and self in self._registry.open:
                 self._close()
 
     def _stop_storing(self, scopes: Container[Scope]) -> None:
-        if self._terms.owner.within(scopes):
+        if self._context.owner.within(scopes):
             for table in self._tables:
                 table.publishes = False
 
     def _announce(self) -> None:
-        if self._terms.fresh and self._lessor.on_published:
-            self._lessor.on_published(self._terms)
-        self._terms.fresh.clear()
+        if self._context.fresh and self._registry.on_published:
+            self._registry.on_published(self._context)
+        self._context.fresh.clear()
 
     def _end_step(self) -> None:
         if self._steps:
@@ -237,13 +239,13 @@ class Lease:
 
     def _learn(self) -> None:
         """Tell adaptive eviction how the blocks were used, and mark each page with its cohort."""
-        ledger, chain = self._terms.ledger, self._terms.chain
-        if ledger.reuse is None:
+        store, chain = self._context.store, self._context.chain
+        if store.reuse is None:
             return
         began_at, hit_tokens = self._began
         stored = self.computed if any(table.publishes for table in self._tables) else hit_tokens
         size = chain.tokens_per_block
-        cohorts = ledger.reuse.release(chain.keys[: stored // size], hit_tokens // size, began_at, ledger.now)
+        cohorts = store.reuse.release(chain.keys[: stored // size], hit_tokens // size, began_at, store.now)
         for cohort in cohorts:
             end = None if cohort is cohorts[-1] else cohort.end  # The last takes the unfinished block too.
             for table in self._tables:
@@ -252,15 +254,15 @@ class Lease:
 
     def _close(self) -> None:
         self._learn()
-        terms = self._terms
-        stored = terms.prompt_tokens <= self.computed and any(table.publishes for table in self._tables)
-        if stored and terms.prompt_tokens % terms.chain.tokens_per_block:
+        context = self._context
+        stored = context.prompt_tokens <= self.computed and any(table.publishes for table in self._tables)
+        if stored and context.prompt_tokens % context.chain.tokens_per_block:
             # No page has the key of a prompt's unfinished block, so its loss would leave no ghost.
-            holding = terms.ledger.holdings.of(terms.owner)
-            terms.ledger.ghosts.add(terms.chain.key_at(terms.prompt_tokens), holding)
+            holding = context.store.holdings.of(context.owner)
+            context.store.ghosts.add(context.chain.key_at(context.prompt_tokens), holding)
         for table in self._tables:
             table.release(0 if self._broken else self.computed, self.running)
         self._announce()
-        self._lessor.open.pop(self, None)
+        self._registry.open.pop(self, None)
         self.running, self._ready, self.quiet_tokens = False, False, 0
-        self._lessor.short.discard(self)
+        self._registry.short.discard(self)

@@ -7,8 +7,8 @@ from typing import Literal, NamedTuple
 from kvcache.groups import HeldBlocks, LayerGroup, blocks_for, common_prefix
 from kvcache.keys import TOKEN_BYTES, Chain, Key
 from kvcache.page import Page
-from kvcache.state.page_store import Ledger
-from kvcache.state.prefix_tree import PageTree
+from kvcache.state.page_store import PageStore
+from kvcache.state.prefix_tree import PrefixTree
 from kvcache.tiers import Tier
 
 
@@ -48,7 +48,7 @@ class Hit:
 class _HeldInTree(HeldBlocks):
     """One group's pages for one chain, with those that end or differ inside a block."""
 
-    def __init__(self, tree: PageTree, chain: Chain) -> None:
+    def __init__(self, tree: PrefixTree, chain: Chain) -> None:
         super().__init__(lambda block: tree.find(chain.keys[block]), chain.tokens_per_block)
         self._tree = tree
         self._chain = chain
@@ -85,8 +85,8 @@ class _HeldInTree(HeldBlocks):
         return self._tree.closest_child(self._chain.parent_key(block), encoded)
 
 
-def match(ledger: Ledger, groups: Sequence[LayerGroup], chain: Chain, limit: int) -> Hit:
-    views = [(group, _HeldInTree(tree, chain)) for group, tree in zip(groups, ledger.trees, strict=True)]
+def match(store: PageStore, groups: Sequence[LayerGroup], chain: Chain, limit: int) -> Hit:
+    views = [(group, _HeldInTree(tree, chain)) for group, tree in zip(groups, store.trees, strict=True)]
     tokens, branch = common_prefix([view for view in views if not view[0].optional], limit)
     found = [
         None if group.optional and group.longest_prefix(held, tokens) < tokens else held.found(group, tokens)
@@ -96,15 +96,15 @@ def match(ledger: Ledger, groups: Sequence[LayerGroup], chain: Chain, limit: int
     reason: Literal["new", "evicted"] | None = None
     if tokens < limit:
         missed = chain.key_at(min(len(chain), (tokens // size + 1) * size))
-        reason = "evicted" if missed in ledger.ghosts else "new"
+        reason = "evicted" if missed in store.ghosts else "new"
     return Hit(chain, tokens, found, branch - branch % size, reason)
 
 
-def match_keys(ledger: Ledger, groups: Sequence[LayerGroup], size: int, keys: Sequence[Key]) -> Hit:
+def match_keys(store: PageStore, groups: Sequence[LayerGroup], size: int, keys: Sequence[Key]) -> Hit:
     """Match whole blocks, for a caller that has keys and no tokens."""
     chain = Chain(b"", size)
     chain.keys, chain.blocks = list(keys), [b""] * len(keys)
-    return match(ledger, groups, chain, len(keys) * size)
+    return match(store, groups, chain, len(keys) * size)
 
 
 def pages_of(hit: Hit) -> list[Page]:

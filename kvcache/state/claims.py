@@ -7,7 +7,7 @@ from itertools import count
 from kvcache.events import RetentionNote, SharedRetention
 from kvcache.page import NO_SLOT, Page
 from kvcache.retention import DEFAULT_PRIORITY, PLAIN_USE, Claim, Retention
-from kvcache.state.page_store import Ledger, header_of
+from kvcache.state.page_store import PageStore, header_of
 
 _SLACK = 256
 
@@ -37,10 +37,10 @@ class Notes:
 
 
 class Claims:
-    def __init__(self, ledger: Ledger, notes: Notes | None) -> None:
+    def __init__(self, store: PageStore, notes: Notes | None) -> None:
         self.notes = notes
         self.orders = count(1)  # A lease draws one, and all its claims count as made at that moment.
-        self._ledger = ledger
+        self._store = store
         self._deadlines: list[tuple[float, int, Page]] = []
         self._ties = count()
         self._sweep_at = _SLACK
@@ -51,7 +51,7 @@ class Claims:
         for page, claim in zip(pages, claims, strict=False):
             page.refs += 1
             if page.parked:
-                self._ledger.requeue(page)
+                self._store.requeue(page)
             if claim is PLAIN_USE and page.priority == DEFAULT_PRIORITY and page.duration_s is None:
                 if order > page.claim_order:
                     page.claim_order = order
@@ -76,8 +76,8 @@ class Claims:
             if held and page in held:
                 self._note(page, RetentionNote("release", page.group, page.key))
             if not page.locks:
-                self._ledger.requeue(page)
-                self._ledger.settle(page)
+                self._store.requeue(page)
+                self._store.settle(page)
 
     def inherit(self, page: Page, retention: Retention) -> None:
         """Give a page that came from disk or from a peer the retention that it had there."""
@@ -85,14 +85,14 @@ class Claims:
             retention = retention._replace(expires_in_s=retention.duration_s)
         if retention.expires_in_s is not None and retention.expires_in_s <= 0:
             retention = Retention()
-        if retention != page.retention(self._ledger.now):
+        if retention != page.retention(self._store.now):
             self._set(page, retention)
         if not page.plain:
             self._note(page, RetentionNote("seed", page.group, page.key, retention=retention))
 
     def share(self, verdict: SharedRetention) -> None:
         assert self.notes is not None
-        page = self._ledger.trees[verdict.group].pages.get(verdict.key)
+        page = self._store.trees[verdict.group].pages.get(verdict.key)
         if page is None or page in self.notes.unsent:  # The verdict is older than what this cache knows.
             return
         self._set(page, verdict.retention._replace(expires_in_s=None) if page.refs else verdict.retention)
@@ -100,7 +100,7 @@ class Claims:
             self._note(page, RetentionNote("hold", page.group, page.key))
 
     def expire(self) -> None:
-        while self._deadlines and self._deadlines[0][0] <= self._ledger.now:
+        while self._deadlines and self._deadlines[0][0] <= self._store.now:
             deadline, _, page = heapq.heappop(self._deadlines)
             if page.deadline == deadline:
                 self._set(page, Retention())
@@ -111,9 +111,9 @@ class Claims:
     def save(self) -> None:
         """Bring the retention stored on disk up to date."""
         for page in self._stale_files:
-            if page.public and page.disk_slot != NO_SLOT:
-                assert self._ledger.storage is not None
-                self._ledger.storage.rewrite(header_of(page, page.retention(self._ledger.now)))
+            if page.announced and page.disk_slot != NO_SLOT:
+                assert self._store.storage is not None
+                self._store.storage.rewrite(header_of(page, page.retention(self._store.now)))
         self._stale_files.clear()
 
     def _apply(self, page: Page, claim: Claim, order: int) -> None:
@@ -131,16 +131,16 @@ class Claims:
 
     def _set(self, page: Page, retention: Retention) -> None:
         old, (page.priority, page.duration_s, left_s, page.renewing) = page.priority, retention
-        page.deadline = None if left_s is None else self._ledger.now + left_s
+        page.deadline = None if left_s is None else self._store.now + left_s
         if page.deadline is not None:
             self._count_down(page, page.deadline)
         if page.disk_slot != NO_SLOT:
             self.file_is_stale(page)
         if page.priority != old:
             assert page.tier is not None
-            self._ledger.trees[page.group].reweigh(page)
+            self._store.trees[page.group].reweigh(page)
             if not page.partial:
-                events = self._ledger.events
+                events = self._store.events
                 events.append("updated", page.group, page.key, page.tier, page.priority, old_priority=old)
 
     def _count_down(self, page: Page, deadline: float) -> None:
@@ -155,7 +155,7 @@ class Claims:
             return
         if note.kind == "release":
             self.notes.held.discard(page)
-        if page.public:
+        if page.announced:
             if note.kind in ("claim", "hold"):
                 self.notes.held.add(page)
             self.notes.add(page, note)

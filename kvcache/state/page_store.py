@@ -13,7 +13,7 @@ from kvcache.page import NO_SLOT, UNPUBLISHED, Busy, Cohort, Page, PageState
 from kvcache.retention import Retention
 from kvcache.state.holdings import Holdings
 from kvcache.state.pool import Pool
-from kvcache.state.prefix_tree import PageTree, unknown_label
+from kvcache.state.prefix_tree import PrefixTree, unknown_label
 from kvcache.tiers import Tier
 
 _MOST_GHOSTS = 1 << 17
@@ -22,10 +22,10 @@ _PURGE_ECHO_S = 60.0
 
 
 def header_of(page: Page, retention: Retention = Retention()) -> PageHeader:  # noqa: B008
-    return PageHeader(page.group, page.key, page.parent, page.owner, retention, page.public, page.shard)
+    return PageHeader(page.group, page.key, page.parent, page.owner, retention, page.announced, page.shard)
 
 
-class Ledger:
+class PageStore:
     """The one owner of every page's state.
 
     A page's place, key and dependencies change only between `_lift` and `settle`.
@@ -44,7 +44,8 @@ class Ledger:
         self.now = 0.0
         self.shards = shards = plan.shards
         self.trees = [
-            PageTree(group.reach_blocks(plan.tokens_per_block), self.requeue, shards) for group in plan.groups
+            PrefixTree(group.reach_blocks(plan.tokens_per_block), self.requeue, shards)
+            for group in plan.groups
         ]
         self.tiers = plan.tiers
         self.pools: dict[Tier, list[Pool]] = {tier: [] for tier in self.tiers}
@@ -257,7 +258,7 @@ class Ledger:
         if old is not None and old is not Tier.DISK:
             self.pool(page, old).give(page.slot)
         page.tier, page.slot = tier, slot
-        if page.public:
+        if page.announced:
             self.events.append("updated", page.group, page.key, tier, page.priority, old_tier=old)
             if tier is Tier.DISK:
                 self.trees[page.group].relabel(page, unknown_label(page.key))

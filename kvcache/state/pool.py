@@ -6,7 +6,7 @@ from kvcache.eviction.queues import AdaptiveQueue, Appraisal, Ceiling, EvictionQ
 from kvcache.eviction.shares import Demand, Shares
 from kvcache.keys import Key
 from kvcache.page import NO_SLOT, Page
-from kvcache.state.prefix_tree import PageTree
+from kvcache.state.prefix_tree import PrefixTree
 from kvcache.tiers import Tier
 
 
@@ -20,7 +20,7 @@ class Pool:
         self,
         tier: Tier,
         slots: range,
-        trees: Mapping[int, PageTree],
+        trees: Mapping[int, PrefixTree],
         appraise: Appraisal | None,
         shares: Mapping[Key, float],
     ) -> None:

@@ -29,7 +29,7 @@ def _common_tokens(first: bytes, second: bytes) -> int:
     return (size - (difference.bit_length() + 7) // 8) // TOKEN_BYTES
 
 
-class PageTree:
+class PrefixTree:
     def __init__(self, reach_blocks: int | None, on_reweigh: Callable[[Page], None], shards: int = 1) -> None:
         self.pages: dict[Key, Page] = {}
         self.chained = reach_blocks is None

@@ -6,14 +6,14 @@ from collections.abc import Callable
 
 from kvcache.keys import Scope
 from kvcache.page import Holding
-from kvcache.state.page_store import Ledger
+from kvcache.state.page_store import PageStore
 from kvcache.tiers import Tier
 
 
 class Sweeper:
-    def __init__(self, ledger: Ledger, wake: Callable[[], None]) -> None:
+    def __init__(self, store: PageStore, wake: Callable[[], None]) -> None:
         self.pages_per_sweep = 128
-        self._ledger = ledger
+        self._store = store
         self._wake = wake
         self._queue: deque[Holding | Callable[[], None]] = deque()
         self._deleting = False  # The storage has yet to get through the last sweep's files.
@@ -24,7 +24,7 @@ class Sweeper:
 
     def add(self, scope: Scope) -> int:
         """Returns how many pages the scope had."""
-        holdings = [holding for holding in self._ledger.holdings.purge(scope) if holding.pages]
+        holdings = [holding for holding in self._store.holdings.purge(scope) if holding.pages]
         self._queue += holdings
         return sum(len(holding.pages) for holding in holdings)
 
@@ -45,16 +45,16 @@ class Sweeper:
 
     def sweep(self, most_pages: float = math.inf) -> None:
         """Stops short of a callback that is waiting in the queue."""
-        ledger, queue = self._ledger, self._queue
+        store, queue = self._store, self._queue
         while most_pages > 0 and queue and isinstance(holding := queue[0], Holding):
             most_pages -= 1
             if holding.pages:
-                ledger.erase(holding.pages.popitem()[0])
+                store.erase(holding.pages.popitem()[0])
             if not holding.pages:
                 queue.popleft()
         self._deleting = True
-        if ledger.storage is not None and Tier.DISK in ledger.pools:
-            ledger.storage.after_writes(self._deleted)
+        if store.storage is not None and Tier.DISK in store.pools:
+            store.storage.after_writes(self._deleted)
         else:
             self._deleted()
 

@@ -11,7 +11,7 @@ from kvcache.copies import PageHeader
 from kvcache.keys import Key, Scope, digest
 from kvcache.memory_plan import DISK_HEADER_BYTES
 from kvcache.storage import pagefile
-from kvcache.storage.pagefile import DamagedPageError, Head
+from kvcache.storage.pagefile import DamagedPageError, FileHead
 
 MODEL_FOLDERS = "v[0-9]*-" + "[0-9a-f]" * 32
 _FILES = ("??/*.page", "??/*.part")
@@ -102,7 +102,7 @@ class PageFiles:
                 part.unlink()
             raise
 
-    def read(self, group: int, key: Key, payload: memoryview) -> Head:
+    def read(self, group: int, key: Key, payload: memoryview) -> FileHead:
         with open(self.path_of(group, key), "rb", opener=private_opener) as file:
             head = pagefile.decode_head(file.read(DISK_HEADER_BYTES), self._model, time.time())
             if file.readinto(payload) != payload.nbytes:
@@ -110,7 +110,7 @@ class PageFiles:
         pagefile.check_payload(head, group, key, payload)
         return head
 
-    def head(self, path: Path) -> Head:
+    def head(self, path: Path) -> FileHead:
         """Check all of a file but its payload."""
         with open(path, "rb", buffering=0, opener=private_opener) as file:
             head = pagefile.decode_head(file.read(pagefile.HEAD_BYTES), self._model, time.time())
@@ -123,7 +123,7 @@ class PageFiles:
         return head
 
     @staticmethod
-    def any_head(path: Path) -> Head:
+    def any_head(path: Path) -> FileHead:
         """Of any model's page."""
         with open(path, "rb", buffering=0, opener=private_opener) as file:
             return pagefile.decode_head(file.read(pagefile.HEAD_BYTES), None, time.time())

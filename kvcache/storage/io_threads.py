@@ -11,7 +11,7 @@ _QUIET_S = 60.0  # Between two log lines about failures.
 _PAGE_FAILURE = "A cache page could not be moved, and may have to be computed again"
 
 
-class Lane:
+class IoThreads:
     """The threads are daemons, so that a hung disk cannot keep the process alive."""
 
     def __init__(self, name: str, threads: int = 1, failure: str = _PAGE_FAILURE) -> None:

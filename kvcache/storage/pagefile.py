@@ -25,7 +25,7 @@ class DamagedPageError(OSError):
     """The file is not the page that it should be."""
 
 
-class Head(NamedTuple):
+class FileHead(NamedTuple):
     header: PageHeader
     written_at: float
     payload_bytes: int
@@ -79,7 +79,7 @@ def encode_head(header: PageHeader, model: Key, payload: memoryview, unix_time: 
     return head.ljust(DISK_HEADER_BYTES, b"\0")
 
 
-def decode_head(data: bytes, model: Key | None, unix_time: float) -> Head:
+def decode_head(data: bytes, model: Key | None, unix_time: float) -> FileHead:
     record = _unseal(data, 0, _IDENTITY.size)
     if record is None:
         raise DamagedPageError("the header's checksum is wrong")
@@ -88,10 +88,10 @@ def decode_head(data: bytes, model: Key | None, unix_time: float) -> Head:
     if (magic, version, its_model) != (_MAGIC, FORMAT_VERSION, model or its_model):
         raise DamagedPageError("the page is of another format or model")
     owner, retention = Owner(tenant, namespace), _decode_retention(data, unix_time)
-    return Head(PageHeader(group, key, parent, owner, retention, bool(flags & _PUBLIC), shard), *rest)
+    return FileHead(PageHeader(group, key, parent, owner, retention, bool(flags & _PUBLIC), shard), *rest)
 
 
-def check_payload(head: Head, group: int, key: Key, payload: memoryview) -> None:
+def check_payload(head: FileHead, group: int, key: Key, payload: memoryview) -> None:
     if (head.header.group, head.header.key, head.payload_bytes) != (group, key, payload.nbytes):
         raise DamagedPageError("the file holds another page")
     if xxh3_128_digest(payload) != head.checksum:

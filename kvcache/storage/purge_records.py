@@ -13,7 +13,7 @@ from pathlib import Path
 from kvcache.purges import ACCEPTED_HEADER, HEADER, Purge, PurgeLog
 from kvcache.storage.disk import DiskFolder, is_held
 from kvcache.storage.files import delete_pages, every_file, sync_deletions, sync_folder, write_synced
-from kvcache.storage.io_threads import Lane
+from kvcache.storage.io_threads import IoThreads
 
 logger = logging.getLogger(__name__)
 
@@ -123,7 +123,7 @@ class _LatestLog:
     """Works on logs on a thread of its own. A log covers the earlier ones, so only the latest waits."""
 
     def __init__(self, name: str, work: Callable[[PurgeLog], None]) -> None:
-        self.lane = Lane(name, failure="A purge could not be recorded")
+        self.lane = IoThreads(name, failure="A purge could not be recorded")
         self._work = work
         self._lock = threading.Lock()
         self._waiting: tuple[PurgeLog, Future[None]] | None = None

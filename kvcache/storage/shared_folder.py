@@ -17,7 +17,7 @@ from kvcache.copies import PageHeader
 from kvcache.groups import HeldBlocks, common_prefix
 from kvcache.keys import Scope
 from kvcache.retention import DEFAULT_PRIORITY, Priority, Retention
-from kvcache.storage.io_threads import Lane
+from kvcache.storage.io_threads import IoThreads
 from kvcache.storage.memory import DeviceCopier
 from kvcache.storage.volume import Volume
 
@@ -55,7 +55,7 @@ class SharedFolderConnector:
         self._purges: dict[Scope, _Due] = {}
         self._scan_queued = False
         self._retry_at = 0.0
-        self._lanes: list[Lane] = []  # Each hands work only to later ones.
+        self._lanes: list[IoThreads] = []  # Each hands work only to later ones.
 
     def register(self, layout: Layout) -> None:
         self._layout = layout
@@ -63,7 +63,7 @@ class SharedFolderConnector:
         page_bytes = [group.page_bytes for group in layout.groups]
         self._volume = Volume(self._settings.path, layout.fingerprint, page_bytes, self._settings.max_size)
         for name, threads in ("mark", 1), ("fetch", 4), ("stage", 1), ("share", 1):
-            self._lanes.append(Lane(f"saltern-{name}", threads))
+            self._lanes.append(IoThreads(f"saltern-{name}", threads))
         self._marker, self._readers, self._stager, self._writer = self._lanes
         self._scan()  # For the marks that a crash has left.
 
@@ -130,7 +130,7 @@ class SharedFolderConnector:
         for lane in self._lanes:
             lane.close(deadline)
 
-    def _start(self, lane: Lane, work: Callable[[Future[Any]], Any]) -> Future[Any]:
+    def _start(self, lane: IoThreads, work: Callable[[Future[Any]], Any]) -> Future[Any]:
         future: Future[Any] = Future()
 
         def run() -> None:

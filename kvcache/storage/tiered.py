@@ -13,7 +13,7 @@ from kvcache.copies import Copy, PageHeader, Transfer
 from kvcache.keys import Key
 from kvcache.memory_plan import MemoryPlan
 from kvcache.storage.disk import DiskFolder
-from kvcache.storage.io_threads import Lane
+from kvcache.storage.io_threads import IoThreads
 from kvcache.storage.memory import PageMemory
 from kvcache.storage.purge_records import PurgeRecords
 from kvcache.tiers import Tier
@@ -60,7 +60,7 @@ class TieredStorage:
         self._rewrites: dict[tuple[int, Key], tuple[PageHeader, float]] = {}
         # A disk that keeps up never has more outstanding than a write, a rewrite and a delete for each slot.
         self._most_backlog = 1024 + 3 * sum(pool.slots.get(Tier.DISK, 0) for pool in plan.pools)
-        self._workers: list[Lane | PurgeRecords] = []
+        self._workers: list[IoThreads | PurgeRecords] = []
         try:
             if Tier.DISK in plan.tiers:
                 assert config.disk_cache_path and config.disk_cache_size
@@ -133,8 +133,8 @@ class TieredStorage:
             if self.disk:  # Otherwise keep the lock: the writer may wake up.
                 self.disk.close()
 
-    def _lane(self, name: str, threads: int) -> Lane:
-        self._workers.append(lane := Lane(name, threads))
+    def _lane(self, name: str, threads: int) -> IoThreads:
+        self._workers.append(lane := IoThreads(name, threads))
         return lane
 
     def _run(self, task: _Task, work: Callable[[_Task, list[int]], None], indexes: list[int]) -> None:

@@ -13,7 +13,7 @@ from kvcache.keys import Key, Scope
 from kvcache.memory_plan import file_bytes
 from kvcache.retention import Retention
 from kvcache.storage.files import MODEL_FOLDERS, PageFiles, delete_pages, every_file, files_in, sync_deletions
-from kvcache.storage.pagefile import DamagedPageError, Head
+from kvcache.storage.pagefile import DamagedPageError, FileHead
 from kvcache.storage.purge_marks import PurgeMarks
 
 _SWEEPS_PER_FILL = 16
@@ -24,7 +24,7 @@ _ABANDONED_S = 600.0  # A half-written file this old has lost its writer.
 class _File(NamedTuple):
     path: Path
     status: os.stat_result
-    head: Head | None  # None for another model's.
+    head: FileHead | None  # None for another model's.
 
 
 class Volume:

@@ -9,12 +9,12 @@ from operator import ge
 from kvcache.eviction.queues import ANY_PAGE, Ceiling
 from kvcache.eviction.shares import Demand
 from kvcache.keys import Key
-from kvcache.page import NO_SLOT, SUSPENDED_RANK, Page
+from kvcache.page import NO_SLOT, SUSPENDED_PRIORITY, Page
 from kvcache.state.claims import Claims
-from kvcache.state.page_store import Ledger
+from kvcache.state.page_store import PageStore
 from kvcache.state.pool import Pool
 from kvcache.tiers import Tier
-from kvcache.transfer.tracker import Carrier, Move
+from kvcache.transfer.tracker import Move, TransferTracker
 
 _HEADROOM_PARTS = 16
 _HEADROOM_RETRY_S = 0.25
@@ -34,10 +34,10 @@ class _Eviction:
 
 
 class Offloader:
-    def __init__(self, ledger: Ledger, claims: Claims, carrier: Carrier, min_priority: int) -> None:
-        self._ledger = ledger
+    def __init__(self, store: PageStore, claims: Claims, tracker: TransferTracker, min_priority: int) -> None:
+        self._store = store
         self._claims = claims
-        self._carrier = carrier
+        self._tracker = tracker
         self._min_priority = min_priority
         self._no_headroom_until: dict[Tier, float] = {}
 
@@ -62,24 +62,24 @@ class Offloader:
         if eviction is None:
             return
         for page in eviction.pages:
-            self._ledger.pool(page, eviction.tier).leaving += 1
+            self._store.pool(page, eviction.tier).leaving += 1
         if not eviction.moves:
             self._end(eviction, set())
             return
-        self._carrier.start(eviction.moves, lambda failed: self._end(eviction, failed))
+        self._tracker.start(eviction.moves, lambda failed: self._end(eviction, failed))
         self._back_up_ancestors([move.page for move in eviction.moves if move.target is Tier.DISK])
 
     def keep_headroom(self, slots: int) -> None:
         """Move pages down before their slots are needed, as far as none is lost by it."""
-        ledger = self._ledger
-        for tier in ledger.tiers[:-1]:
-            wanted = {pool: min(slots, pool.total // _HEADROOM_PARTS) for pool in ledger.pools[tier]}
+        store = self._store
+        for tier in store.tiers[:-1]:
+            wanted = {pool: min(slots, pool.total // _HEADROOM_PARTS) for pool in store.pools[tier]}
             before = [pool.free + pool.leaving for pool in wanted]
-            if all(map(ge, before, wanted.values())) or ledger.now < self._no_headroom_until.get(tier, 0.0):
+            if all(map(ge, before, wanted.values())) or store.now < self._no_headroom_until.get(tier, 0.0):
                 continue
-            self.make_room(wanted, (SUSPENDED_RANK, -math.inf), early=True)
+            self.make_room(wanted, (SUSPENDED_PRIORITY, -math.inf), early=True)
             if before == [pool.free + pool.leaving for pool in wanted]:  # The next pages have nowhere to go.
-                self._no_headroom_until[tier] = ledger.now + _HEADROOM_RETRY_S
+                self._no_headroom_until[tier] = store.now + _HEADROOM_RETRY_S
 
     def worth_keeping(self, page: Page) -> bool:
         return not page.purged and (page.tier is not Tier.DEVICE or page.effective >= self._min_priority)
@@ -88,23 +88,23 @@ class Offloader:
         """Copy pages to disk and leave them in memory, as far as there is room."""
         moves = []
         for page in pages:
-            if page.public and not (page.busy or page.purged) and page.disk_slot == NO_SLOT:
-                self._ledger.begin_copy(page)
-                pool = self._ledger.pool(page, Tier.DISK)
+            if page.announced and not (page.busy or page.purged) and page.disk_slot == NO_SLOT:
+                self._store.begin_copy(page)
+                pool = self._store.pool(page, Tier.DISK)
                 if self._displace_file(pool, ceiling(page), page):
                     moves.append(Move(page, page.tier, Tier.DISK, pool.take(page)))
                 else:
-                    self._ledger.end_transfer(page)
+                    self._store.end_transfer(page)
         if moves:
-            self._carrier.start(moves, lambda failed: self._end_back_up(moves, failed))
+            self._tracker.start(moves, lambda failed: self._end_back_up(moves, failed))
 
     def _plan(self, eviction: _Eviction, pool: Pool, victims: list[Page], early: bool) -> None:
         leaving = [page for page in victims if page.refs or self.worth_keeping(page)]
         staying: list[Page] = []
         homeless = leaving
         for tier in Tier:
-            if tier > pool.tier and homeless and self._carrier.accepts(tier):
-                homeless = self._house(eviction, homeless, self._ledger.pool(victims[0], tier), staying)
+            if tier > pool.tier and homeless and self._tracker.accepts(tier):
+                homeless = self._house(eviction, homeless, self._store.pool(victims[0], tier), staying)
         housed = set(leaving).difference(homeless)
         for page in victims:
             if page in housed:
@@ -114,13 +114,13 @@ class Offloader:
             else:
                 staying.append(page)
         for page in staying:
-            self._ledger.end_transfer(page)
+            self._store.end_transfer(page)
 
     def _choose(self, pool: Pool, slots: int, ceiling: Ceiling, demand: Demand) -> list[Page]:
         victims: list[Page] = []
         # Wait for a page that is being read rather than take a dearer one in its place.
         while len(victims) < slots and (page := pool.next_to_leave(ceiling, demand)) and not page.busy:
-            self._ledger.begin_move(page)
+            self._store.begin_move(page)
             victims.append(page)
             demand.chosen[page.owner.tenant] += 1
         return victims
@@ -143,7 +143,7 @@ class Offloader:
                 if below.free:
                     filling = True
                     if below.tier is Tier.DISK and not page.published:
-                        self._ledger.name_file(page)
+                        self._store.name_file(page)
                     eviction.moves.append(Move(page, eviction.tier, below.tier, below.take(page)))
                 elif filling or below.copying:  # What is arriving there may yet give way to this page.
                     waiting.append(page)
@@ -155,46 +155,46 @@ class Offloader:
         page = None if disk.free else disk.next_to_leave(ceiling, Demand(newcomer.owner.tenant, 1))
         if page and not page.busy:
             if page.tier is Tier.DISK:
-                self._carrier.counters["drops"] += 1
-                self._ledger.forget(page)
+                self._tracker.counters["drops"] += 1
+                self._store.forget(page)
             else:
-                self._ledger.drop_file(page)
+                self._store.drop_file(page)
         return disk.free > 0
 
     def _end(self, eviction: _Eviction, failed: set[int]) -> None:
-        ledger = self._ledger
+        store = self._store
         for page, _, target, slot, _ in eviction.moves:
             assert target is not None
             # A lease may have asked for the page meanwhile, and may have written it if it is private.
             wanted_here = page.locks > 0 and eviction.tier is Tier.DEVICE
-            if failed or (wanted_here and not (target is Tier.DISK and page.public)):
+            if failed or (wanted_here and not (target is Tier.DISK and page.announced)):
                 self._undo(page, target, slot)
                 continue
-            self._carrier.counters["offloads"] += 1
+            self._tracker.counters["offloads"] += 1
             if target is Tier.DISK:
                 self._add_file(page, slot)
             if not wanted_here:
-                ledger.move(page, target, slot if target is Tier.HOST else NO_SLOT)
+                store.move(page, target, slot if target is Tier.HOST else NO_SLOT)
         for page, stamp in () if failed else eviction.drops:
             if page.locks or page.stamp != stamp:
                 continue
             if page.disk_slot != NO_SLOT:
-                ledger.move(page, Tier.DISK)
+                store.move(page, Tier.DISK)
             elif not page.refs:
-                self._carrier.counters["drops"] += 1
-                ledger.forget(page)
+                self._tracker.counters["drops"] += 1
+                store.forget(page)
         for page in eviction.pages:
-            ledger.pool(page, eviction.tier).leaving -= 1
-            ledger.end_transfer(page)
+            store.pool(page, eviction.tier).leaving -= 1
+            store.end_transfer(page)
 
     def _undo(self, page: Page, target: Tier, slot: int) -> None:
         if target is Tier.DISK:
-            self._ledger.delete_file(page, slot)
+            self._store.delete_file(page, slot)
         else:
-            self._ledger.pool(page, target).give(slot)
+            self._store.pool(page, target).give(slot)
 
     def _add_file(self, page: Page, slot: int) -> None:
-        self._ledger.add_file(page, slot)
+        self._store.add_file(page, slot)
         if page.claim_order:  # A claim may have come while the file was being written.
             self._claims.file_is_stale(page)
 
@@ -202,7 +202,7 @@ class Offloader:
         """A page on disk is of use after a crash only if its ancestors are there too."""
         found: dict[Page, None] = {}
         for page in pages:
-            if page.published and (tree := self._ledger.trees[page.group]).chained:
+            if page.published and (tree := self._store.trees[page.group]).chained:
                 for ancestor in tree.ancestors(page.parent):
                     if ancestor in found or ancestor.disk_slot != NO_SLOT:
                         break
@@ -215,4 +215,4 @@ class Offloader:
                 self._undo(move.page, Tier.DISK, move.slot)
             else:
                 self._add_file(move.page, move.slot)
-            self._ledger.end_transfer(move.page)
+            self._store.end_transfer(move.page)

@@ -19,13 +19,13 @@ from kvcache.memory_plan import MemoryPlan
 from kvcache.page import NO_SLOT, Page
 from kvcache.retention import MAX_PRIORITY, Retention
 from kvcache.state.claims import Claims
-from kvcache.state.page_store import Ledger, header_of
+from kvcache.state.page_store import PageStore, header_of
 from kvcache.tiers import Tier
 from kvcache.transfer.load import Loader
 from kvcache.transfer.offload import Offloader
-from kvcache.transfer.tracker import Carrier, Move
+from kvcache.transfer.tracker import Move, TransferTracker
 
-MAX_ERRANDS = 256
+MAX_TASKS = 256
 MAX_BUNDLE_BYTES = 256 << 20
 _FLUSH_BYTES = 32 << 20
 _PATIENCE_S = 1.0  # How long an errand stands back for running requests that are waiting for slots.
@@ -37,7 +37,7 @@ Fill = Callable[[list[PageHeader], list[Page]], Steps[list[Retention | None]]]
 
 
 @dataclass(slots=True)
-class Errand(Generic[Result]):
+class Task(Generic[Result]):
     """`result` is None if there were too many errands to take this one."""
 
     done: bool = False
@@ -61,21 +61,21 @@ class PageBundle:
         return self.data.nbytes
 
 
-class Errands:
+class TaskRunner:
     def __init__(
         self,
         plan: MemoryPlan,
-        ledger: Ledger,
+        store: PageStore,
         claims: Claims,
-        carrier: Carrier,
+        tracker: TransferTracker,
         offloader: Offloader,
         loader: Loader,
         slots_are_scarce: Callable[[], bool],
     ) -> None:
         self._plan = plan
-        self._ledger = ledger
+        self._store = store
         self._claims = claims
-        self._carrier = carrier
+        self._tracker = tracker
         self._offloader = offloader
         self._loader = loader
         self._slots_are_scarce = slots_are_scarce
@@ -84,19 +84,19 @@ class Errands:
     def __len__(self) -> int:
         return len(self._open)
 
-    def add(self, steps: Steps[Result]) -> Errand[Result]:
-        errand: Errand[Result] = Errand(done=len(self._open) >= MAX_ERRANDS)
+    def add(self, steps: Steps[Result]) -> Task[Result]:
+        task: Task[Result] = Task(done=len(self._open) >= MAX_TASKS)
 
         def resume() -> bool:
             try:
                 next(steps)
             except StopIteration as end:
-                errand.done, errand.result = True, end.value
-            return not errand.done
+                task.done, task.result = True, end.value
+            return not task.done
 
-        if not errand.done and resume():
+        if not task.done and resume():
             self._open.append(resume)
-        return errand
+        return task
 
     def run(self) -> None:
         self._open = [resume for resume in self._open if resume()]
@@ -104,12 +104,12 @@ class Errands:
     def prefetch(self, pages: list[Page], tier: Tier) -> Steps[None]:
         """Raise pages at the cost of older ones that are no dearer, and never of a running request."""
         ceiling = self._shield(pages, min((page.effective for page in pages), default=0))
-        deadline = self._ledger.now + _PATIENCE_S
+        deadline = self._store.now + _PATIENCE_S
         while pages := [p for p in pages if p.published and not p.purged and p.tier and p.tier > tier]:
             if self._slots_are_scarce():
-                if self._ledger.now > deadline:
+                if self._store.now > deadline:
                     return
-            elif not (self._loader.raise_to(tier, pages, ceiling) or self._carrier.busy):
+            elif not (self._loader.promote(tier, pages, ceiling) or self._tracker.busy):
                 return
             yield
 
@@ -120,24 +120,24 @@ class Errands:
         pages = [page for block in blocks for page in block]
         if not pages:
             return PageBundle()
-        headers = [header_of(page, page.retention(self._ledger.now)) for page in pages]
+        headers = [header_of(page, page.retention(self._store.now)) for page in pages]
         data = np.empty(sum(self._plan.groups[page.group].page_bytes for page in pages), np.uint8)
         for page in pages:
-            self._ledger.begin_copy(page)
+            self._store.begin_copy(page)
         parts = self._parts(headers, data)
         moves = [Move(page, page.tier, None, buffer=part) for page, part in zip(pages, parts, strict=True)]
         failed = yield from self._copy(moves)
         for index, page in enumerate(pages):
             if index in failed and page.tier is Tier.DISK:
-                self._ledger.lose(page)
-            self._ledger.end_transfer(page)
+                self._store.lose(page)
+            self._store.end_transfer(page)
         if failed or any(page.purged or not page.published for page in pages):
             return PageBundle()
-        return PageBundle(list(keys[: len(blocks)]), headers, data, self._ledger.lend(pages))
+        return PageBundle(list(keys[: len(blocks)]), headers, data, self._store.lend(pages))
 
     def import_(self, bundle: PageBundle, urgent: bool) -> Steps[int]:
-        if self._ledger.reuse is not None and bundle.turns is not None:
-            self._ledger.reuse.expect(bundle.keys[-1], bundle.turns)
+        if self._store.reuse is not None and bundle.turns is not None:
+            self._store.reuse.expect(bundle.keys[-1], bundle.turns)
         parts = dict(zip(bundle.headers, self._parts(bundle.headers, bundle.data), strict=True))
 
         def fill(headers: list[PageHeader], pages: list[Page]) -> Steps[list[Retention | None]]:
@@ -147,50 +147,50 @@ class Errands:
             )
             return [None if failed else header.retention for header in headers]
 
-        dearest = max((header.retention.priority for header in bundle.headers), default=0)
-        yield from self.take_in(bundle.headers, MAX_PRIORITY if urgent else dearest, fill)
+        highest = max((header.retention.priority for header in bundle.headers), default=0)
+        yield from self.take_in(bundle.headers, MAX_PRIORITY if urgent else highest, fill)
         return len(self._leading(bundle.keys))
 
     def take_in(self, headers: list[PageHeader], priority: int, fill: Fill) -> Steps[None]:
         """Give device slots to pages from outside, heads first, at the cost of pages up to `priority`."""
         if not headers:
             return
-        ledger, trees = self._ledger, self._ledger.trees
+        store, trees = self._store, self._store.trees
         known = [page for tree in trees for page in reversed(list(tree.ancestors(headers[0].parent)))]
         known += [page for header in headers if (page := trees[header.group].pages.get(header.key))]
         ceiling = self._shield(known, priority)
-        deadline = ledger.now + _PATIENCE_S
+        deadline = store.now + _PATIENCE_S
         while headers := list(filter(self._welcome, headers)):
             if self._slots_are_scarce():
-                if ledger.now > deadline:
+                if store.now > deadline:
                     return
                 yield
                 continue
-            wanted = Counter(ledger.pool(header, Tier.DEVICE) for header in headers)
+            wanted = Counter(store.pool(header, Tier.DEVICE) for header in headers)
             self._offloader.make_room(wanted, ceiling, headers[-1].owner.tenant)
             pages = []
-            for header in takewhile(lambda header: ledger.pool(header, Tier.DEVICE).free, headers):
+            for header in takewhile(lambda header: store.pool(header, Tier.DEVICE).free, headers):
                 pages.append(page := Page(header.group, header.owner, shard=header.shard))
-                ledger.place(page, Tier.DEVICE)
+                store.place(page, Tier.DEVICE)
             if pages:
                 retentions = yield from fill(headers[: len(pages)], pages)
                 for page, header, retention in zip(pages, headers, retentions, strict=False):
                     self._receive(page, header, retention)
                 headers = [] if None in retentions else headers[len(pages) :]
-            elif self._carrier.busy:
+            elif self._tracker.busy:
                 yield
             else:
                 return
 
     def flush(self) -> Steps[None]:
         """Copy what is worth keeping to disk, the dearest first, so that a deadline costs the least."""
-        while self._carrier.busy:
+        while self._tracker.busy:
             yield
         pages = [
             page
-            for tree in self._ledger.trees
+            for tree in self._store.trees
             for page in tree.pages.values()
-            if page.public and page.disk_slot == NO_SLOT and self._offloader.worth_keeping(page)
+            if page.announced and page.disk_slot == NO_SLOT and self._offloader.worth_keeping(page)
         ]
         pages.sort(key=lambda page: (page.effective, page.stamp), reverse=True)
         being_saved = [page for page in pages if page.busy]  # By a connector, which may hang.
@@ -202,24 +202,24 @@ class Errands:
     def _back_up(self, pages: list[Page]) -> Steps[None]:
         batch = max(1, _FLUSH_BYTES // max(group.page_bytes for group in self._plan.groups))
         for start in range(0, len(pages), batch):
-            if not self._carrier.accepts(Tier.DISK):
+            if not self._tracker.accepts(Tier.DISK):
                 return
             self._offloader.back_up(pages[start : start + batch], lambda page: (page.effective, page.stamp))
-            while self._carrier.busy:
+            while self._tracker.busy:
                 yield
 
     def _shield(self, pages: list[Page], priority: int) -> Ceiling:
         """A ceiling under which room can be made without displacing these pages, or any that arrive."""
-        stamp = next(self._ledger.stamps)
+        stamp = next(self._store.stamps)
         for page in reversed(pages):
-            self._ledger.touch(page)
+            self._store.touch(page)
         return priority, stamp
 
     def _leading(self, keys: Sequence[Key]) -> list[list[Page]]:
         """The pages of each block, for as many blocks as are unbroken and fit a bundle."""
         blocks: list[list[Page]] = []
         size = 0
-        groups = list(zip(self._plan.groups, self._ledger.trees, strict=True))
+        groups = list(zip(self._plan.groups, self._store.trees, strict=True))
         for key in keys:
             if any(tree.chained and not group.optional and not tree.find(key) for group, tree in groups):
                 break
@@ -242,21 +242,21 @@ class Errands:
 
     def _copy(self, moves: list[Move]) -> Steps[set[int]]:
         outcome: list[set[int]] = []
-        self._carrier.start(moves, outcome.append)
+        self._tracker.start(moves, outcome.append)
         while not outcome:
             yield
         return outcome[0]
 
     def _welcome(self, header: PageHeader) -> bool:
-        ledger = self._ledger
-        return not (ledger.trees[header.group].find(header.key) or ledger.just_purged(header.owner))
+        store = self._store
+        return not (store.trees[header.group].find(header.key) or store.just_purged(header.owner))
 
     def _receive(self, page: Page, header: PageHeader, retention: Retention | None) -> None:
-        ledger = self._ledger
+        store = self._store
         if retention is None or not self._welcome(header):
-            ledger.settle(page)  # Nothing refers to it, so this frees it.
+            store.settle(page)  # Nothing refers to it, so this frees it.
             return
-        page.stamp, page.priority = next(ledger.stamps), retention.priority
-        ledger.publish(page, header.key, header.parent, None, computed=False)
+        page.stamp, page.priority = next(store.stamps), retention.priority
+        store.publish(page, header.key, header.parent, None, computed=False)
         self._claims.inherit(page, retention)
-        self._carrier.counters["imports"] += 1
+        self._tracker.counters["imports"] += 1

@@ -3,16 +3,16 @@
 from typing import Protocol
 
 from kvcache.purges import Purge
-from router.index.records import Batch, Member, PageEntry, PageId, Position, Receipt
+from router.index.records import IndexedReplica, IndexUpdate, PageEntry, PageId, Position, Receipt
 
 
 class IndexStore(Protocol):
     """Any call may fail or hang while the store is away, and every call is safe to repeat."""
 
-    async def publish(self, batch: Batch) -> Receipt:
+    async def publish(self, batch: IndexUpdate) -> Receipt:
         """Apply a batch once, renew the replica's lease, and return the verdicts that are due to it."""
 
-    async def read(self, positions: dict[str, Position]) -> list[Member]:
+    async def read(self, positions: dict[str, Position]) -> list[IndexedReplica]:
         """The live replicas, each with its moves since the reader's position."""
 
     async def scan(self, replica: str, cursor: int) -> tuple[int, bytes]:

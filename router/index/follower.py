@@ -6,7 +6,7 @@ import time
 from router.index.contract import IndexStore
 from router.index.mirror import Mirror
 from router.index.outage import CALL_TIMEOUT_S, Outage
-from router.index.records import BATCH_ITEMS, MOVE_BYTES, Member
+from router.index.records import BATCH_ITEMS, MOVE_BYTES, IndexedReplica
 
 POLL_S = 0.2
 _SLICE_BYTES = 4 * BATCH_ITEMS * MOVE_BYTES  # A few milliseconds of the event loop that serves requests.
@@ -35,7 +35,7 @@ class Follower:
         while self._mirror.sweep():
             await asyncio.sleep(0)
 
-    async def _load(self, member: Member) -> None:
+    async def _load(self, member: IndexedReplica) -> None:
         """Pages may move during the scan. The log from before its start is replayed, and mends that."""
         cursor = 0
         while True:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from kvcache.keys import Key
 from kvcache.tiers import Tier
-from router.index.records import COMPUTED, REMOVED, Member, Position, unpack_moves
+from router.index.records import COMPUTED, REMOVED, IndexedReplica, Position, unpack_moves
 from router.status import ReplicaStatus
 
 # Each page has one integer, with a field for each replica: 0 if it lacks the page, else its tier plus 1.
@@ -48,7 +48,7 @@ class Mirror:
     def positions(self) -> dict[str, Position]:
         return {name: view.position for name, view in self.replicas.items() if view.position}
 
-    def update(self, members: list[Member], now: float) -> list[Member]:
+    def update(self, members: list[IndexedReplica], now: float) -> list[IndexedReplica]:
         """Take a reading of the index. Returns the members whose pages must all be loaded afresh."""
         self.version += 1
         continued = {member.replica for member in members if member.moves is not None}
@@ -75,7 +75,7 @@ class Mirror:
             else:
                 pages.pop(key, None)
 
-    def loaded(self, member: Member) -> None:
+    def loaded(self, member: IndexedReplica) -> None:
         self.replicas[member.replica].position = member.position
 
     def sweep(self) -> bool:

@@ -10,7 +10,7 @@ from router.index.records import (
     BATCH_ITEMS,
     COMPUTED,
     REMOVED,
-    Batch,
+    IndexUpdate,
     Note,
     NoteKind,
     PageId,
@@ -63,8 +63,10 @@ class Outbox:
         if self.seq is not None and not self._queue:
             self._queue.append((b"", ()))
 
-    def first(self, status: bytes) -> Batch:
-        return Batch(self._replica, f"{self._epoch}.{self._sessions}", self._number, *self._queue[0], status)
+    def first(self, status: bytes) -> IndexUpdate:
+        return IndexUpdate(
+            self._replica, f"{self._epoch}.{self._sessions}", self._number, *self._queue[0], status
+        )
 
     def settle(self, receipt: Receipt) -> None:
         """Take the receipt for the first batch."""

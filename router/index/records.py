@@ -51,7 +51,7 @@ class Note(NamedTuple):
     renewing: bool = False
 
 
-class Batch(NamedTuple):
+class IndexUpdate(NamedTuple):
     """One write of a replica. Number 0 opens a session, and forgets all that the replica said before."""
 
     replica: str
@@ -76,7 +76,7 @@ class Position(NamedTuple):
     entries: int
 
 
-class Member(NamedTuple):
+class IndexedReplica(NamedTuple):
     """A live replica, and its moves since the reader's position: None if they cannot be told."""
 
     replica: str

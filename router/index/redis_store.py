@@ -19,8 +19,8 @@ from router.index.records import (
     LEASE_S,
     LOG_BATCHES,
     PAGE_ID_BYTES,
-    Batch,
-    Member,
+    IndexedReplica,
+    IndexUpdate,
     Note,
     PageEntry,
     PageId,
@@ -69,18 +69,18 @@ class RedisStore:
             for name in ("publish", "read", "describe", "leave")
         }
 
-    async def publish(self, batch: Batch) -> Receipt:
+    async def publish(self, batch: IndexUpdate) -> Receipt:
         notes = b"".join(map(_pack_note, batch.notes))
         accepted, pages, verdicts = await self._run(
             "publish", batch.replica, batch.session, batch.number, batch.moves, notes, batch.status
         )
         return Receipt(bool(accepted), dict(zip(pages, map(_unpack_retention, verdicts), strict=True)))
 
-    async def read(self, positions: dict[str, Position]) -> list[Member]:
+    async def read(self, positions: dict[str, Position]) -> list[IndexedReplica]:
         arguments = [part for name, position in positions.items() for part in (name, *position)]
         rows = await self._run("read", *arguments)
         return [
-            Member(
+            IndexedReplica(
                 name.decode(), Position(session.decode(), entries), moves if known else None, status, ms / 1e3
             )
             for name, session, entries, known, moves, status, ms in rows

@@ -14,8 +14,8 @@ from router.index.records import (
     LEASE_S,
     LOG_BATCHES,
     REMOVED,
-    Batch,
-    Member,
+    IndexedReplica,
+    IndexUpdate,
     Note,
     NoteKind,
     PageEntry,
@@ -55,7 +55,7 @@ class _Replica:
     sent: list[PageId] = field(default_factory=list)  # Those of the last receipt, in case that was lost.
 
 
-class Ledger:
+class IndexState:
     """See `IndexStore` for the meaning of the methods."""
 
     def __init__(self, lease_s: float = LEASE_S) -> None:
@@ -64,7 +64,7 @@ class Ledger:
         # A record outlives its deadline, up to the page's last copy, so that no stale seed revives it.
         self._records: dict[PageId, _Record] = {}
 
-    def publish(self, batch: Batch, now: float) -> Receipt:
+    def publish(self, batch: IndexUpdate, now: float) -> Receipt:
         for name, other in list(self._replicas.items()):
             if name != batch.replica and not self._is_live(other, now):
                 self.leave(name, now)
@@ -81,9 +81,9 @@ class Ledger:
         replica.heard_at, replica.status = now, batch.status
         return Receipt(True, {page: self._retention(page, now) for page in replica.sent})
 
-    def read(self, positions: dict[str, Position], now: float) -> list[Member]:
+    def read(self, positions: dict[str, Position], now: float) -> list[IndexedReplica]:
         return [
-            Member(
+            IndexedReplica(
                 name,
                 Position(replica.session, replica.entries),
                 _moves_since(replica, positions.get(name)),
@@ -114,7 +114,7 @@ class Ledger:
     def _is_live(self, replica: _Replica, now: float) -> bool:
         return now - replica.heard_at < self._lease_s
 
-    def _apply(self, replica: _Replica, batch: Batch, now: float) -> None:
+    def _apply(self, replica: _Replica, batch: IndexUpdate, now: float) -> None:
         before: dict[PageId, _Record] = {}
         for page, code in unpack_moves(batch.moves):
             if page in self._records:

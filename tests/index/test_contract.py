@@ -6,7 +6,7 @@ import pytest
 
 from kvcache.retention import Retention
 from kvcache.tiers import Tier
-from router.index.records import BATCH_ITEMS, LOG_BATCHES, REMOVED, Batch, pack_move, unpack_moves
+from router.index.records import BATCH_ITEMS, LOG_BATCHES, REMOVED, IndexUpdate, pack_move, unpack_moves
 from tests.index.writers import Writer, claim, computed, hold, page, release, seed
 
 P, Q = page("p"), page("q")
@@ -150,7 +150,7 @@ async def test_a_new_session_replaces_all_that_the_replica_said(store):
 
 
 async def test_a_reader_gets_the_status_and_the_moves_since_its_position_until_it_is_too_far_behind(store):
-    await store.publish(Batch("a", "first", 0, status=b"idle"))
+    await store.publish(IndexUpdate("a", "first", 0, status=b"idle"))
     (start,) = await store.read({})
     assert (start.moves, start.status) == (None, b"idle")
     assert 0 <= start.status_age_s < 2

@@ -1,7 +1,7 @@
 """Speaks to a store as a replica would, one batch at a time."""
 
 from kvcache.keys import digest
-from router.index.records import COMPUTED, Batch, Note, NoteKind, pack_move, page_id
+from router.index.records import COMPUTED, IndexUpdate, Note, NoteKind, pack_move, page_id
 
 
 def page(name, group=0):
@@ -31,7 +31,7 @@ def seed(page, *retention):
 class Writer:
     def __init__(self, store, name, session="first"):
         self.store = store
-        self.last = Batch(name, session, -1)
+        self.last = IndexUpdate(name, session, -1)
 
     def batch(self, *items):
         """Items are notes, and moves as (page, code)."""

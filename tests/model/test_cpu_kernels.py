@@ -11,11 +11,11 @@ import psutil
 import pytest
 import torch
 
-from actors.backends.batch import Batch
+from actors.backends.batch import ForwardBatch
 from actors.backends.cpu import build
 from actors.backends.cpu.backend import CpuBackend
 from actors.backends.cpu.library import Kernels
-from actors.backends.groups import AttentionGroup, Groups, MambaGroup
+from actors.backends.groups import AttentionSpec, GroupSpecs, MambaSpec
 from actors.backends.interface import Mixer, Norm
 from actors.backends.reference import ReferenceBackend
 from actors.step import Labels, Packing, Span
@@ -25,7 +25,7 @@ from tests.model.harness import Harness, logprobs_of, random_tokens
 
 # The last has AVX-512's width in whatever instructions the baseline has, so it runs anywhere.
 TARGETS = {"native": build.NATIVE, "baseline": (), "sixteen lanes": ("-DLANES=16", "-O1")}
-NO_GROUPS = Groups()
+NO_GROUPS = GroupSpecs()
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 
@@ -98,8 +98,8 @@ def test_norm(twins, width):
 @pytest.mark.parametrize("window", [None, 1, 7, 67])
 @pytest.mark.parametrize("heads", [(9, 3, 64), (2, 2, 6), (40, 1, 80), (7, 1, 128)])
 def test_rotation_and_attention(twins, heads, window):
-    group = AttentionGroup(2, *heads, scale=0.2, window_tokens=window)
-    groups = Groups(group)
+    group = AttentionSpec(2, *heads, scale=0.2, window_tokens=window)
+    groups = GroupSpecs(group)
     slots = torch.randperm(70).tolist()
     items = Packing(13, [*range(1, 41), 1, 1, *range(1, 9), 1, 2, 3])
     spans = [
@@ -115,7 +115,7 @@ def test_rotation_and_attention(twins, heads, window):
 
     def attend(ops):
         ops.attach([pages := pool.clone()])
-        ops.plan(Batch.of(spans, groups, 5))
+        ops.plan(ForwardBatch.of(spans, groups, 5))
         return ops.attend(ops.rotate(qkv.clone(), table, 0), 0, layer=1), pages
 
     torch.testing.assert_close(*map(attend, twins(groups)), atol=5e-5, rtol=1e-5)
@@ -123,8 +123,8 @@ def test_rotation_and_attention(twins, heads, window):
 
 @pytest.mark.parametrize("sizes", [(4, 64, 16, 1, 4), (6, 70, 5, 3, 2), (1, 3, 9, 1, 1)])
 def test_the_mamba_mixer(twins, sizes):
-    group = MambaGroup(2, *sizes, least_step=0.05, most_step=2.0)
-    groups = Groups(group)
+    group = MambaSpec(2, *sizes, least_step=0.05, most_step=2.0)
+    groups = GroupSpecs(group)
     spans = [Span([0], 9, [[3]]), Span([0], 0, [[1]]), Span([0] * 2, 1, [[0]]), Span([0] * 150, 0, [[5]])]
     projected = torch.randn(154, group.width + group.channels + group.heads)
     heads = torch.stack([torch.randn(group.heads), -torch.rand(group.heads), torch.randn(group.heads)])
@@ -134,7 +134,7 @@ def test_the_mamba_mixer(twins, sizes):
 
     def mix(ops):
         ops.attach([pages := pool.clone()])
-        ops.plan(Batch.of(spans, groups, 5))
+        ops.plan(ForwardBatch.of(spans, groups, 5))
         return [ops.mix(projected.clone(), mixer, 0, layer) for layer in (0, 1)], pages
 
     torch.testing.assert_close(*map(mix, twins(groups)), atol=2e-4, rtol=1e-4)

@@ -6,7 +6,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from actors.backends.batch import Kind
+from actors.backends.batch import SpanKind
 from actors.config import EngineConfig
 from actors.models.errors import ModelError
 from actors.models.locating import open_checkpoint
@@ -108,7 +108,7 @@ def test_the_stand_in_catches(model, monkeypatch, mistake):
 
     with harness_on("emulated-cuda", model) as harness:
         score()
-        wrapper = harness.runner._shard.ops._wrappers[0][Kind.PACKED]
+        wrapper = harness.runner._shard.ops._wrappers[0][SpanKind.PACKED]
         plan = wrapper.plan
         monkeypatch.setattr(wrapper, "plan", mistaken_plan)
         with pytest.raises((AssertionError, ValueError)):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from actors.requests import Sampling
-from actors.step import Draw
+from actors.step import SampleSpec
 from actors.worker.device_sampling import DeviceDraws
 from actors.worker.sampling import draw_tokens
 from tests.model.backends import GPU
@@ -33,7 +33,9 @@ def random_draw(rng):
     history = rng.choices(range(VOCAB_SIZE), k=rng.randint(1, 200))
     banned = frozenset(sometimes([], range(0, 400, 2), range(VOCAB_SIZE)))
     allowed = sometimes(None, rng.randbytes(40), rng.randbytes(9), bytes(38))
-    return Draw(sampling, history, rng.randint(1, len(history)), banned, sometimes(None, 0, 3, 999), allowed)
+    return SampleSpec(
+        sampling, history, rng.randint(1, len(history)), banned, sometimes(None, 0, 3, 999), allowed
+    )
 
 
 def on_device(logits, draws, device):

@@ -171,7 +171,7 @@ async def test_real_weights_with_beams_cold_and_warm(name):
 async def test_eight_windows_of_tokens_hold_only_the_floor_of_slots(name, tmp_path, monkeypatch):
     model, held = tiny_architecture(name, tmp_path), []
     with start(model) as engine:
-        window_pool, run = engine._parts.cache._ledger.device[-1][0], engine._parts.runner.launch
+        window_pool, run = engine._parts.cache._store.device[-1][0], engine._parts.runner.launch
 
         def counting(step):
             held.extend(window_pool.in_use for span in step.spans if span.start >= 3 * WINDOW_TOKENS)

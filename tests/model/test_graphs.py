@@ -5,7 +5,7 @@ import torch
 
 from actors.backends.cuda.graphs import bucket_sizes
 from actors.requests import Sampling
-from actors.step import Draw, Span, Step
+from actors.step import SampleSpec, Span, Step
 from kvcache import InsufficientQuotaError, KvCacheConfig, LayerGroup, Tier, plan_memory
 from kvcache.storage.memory import PageMemory
 from tests.model.backends import GPU, TINY_TOLERANCE, assert_within, harness_on, needs_gpu
@@ -88,12 +88,13 @@ def test_a_step_takes_its_tokens_from_one_that_is_still_under_way(llama, backend
         harness.clear()
         tables = [harness.tables(32) for _ in prompts]
         draws = [
-            Draw(sampling, prompt, len(prompt)) for sampling, prompt in zip(samplings, prompts, strict=True)
+            SampleSpec(sampling, prompt, len(prompt))
+            for sampling, prompt in zip(samplings, prompts, strict=True)
         ]
         first = harness.runner.launch(Step([*map(Span, prompts, [0] * 3, tables, draws)]))
         spans = []
         for i in 2, 0, 1:
-            draw = Draw(samplings[i], prompts[i], len(prompts[i]), logprobs=2, unseen=1)
+            draw = SampleSpec(samplings[i], prompts[i], len(prompts[i]), logprobs=2, unseen=1)
             token, source = (0, i) if ahead else (first()[i].token, None)
             spans.append(Span([token], len(prompts[i]), tables[i], draw, token_from=source))
         return harness.runner.launch(Step(spans))()
@@ -107,7 +108,7 @@ def test_a_step_takes_its_tokens_from_one_that_is_still_under_way(llama, backend
 
 def steps_with_every_setting(harness):
     sampling = Sampling(0.7, 40, 0.9, 0.01, 1.1, 0.1, 0.1, {3: 1.0})
-    draw = Draw(sampling, [1, 2], 1, frozenset([2]), logprobs=3, allowed=b"\xff" * 8)
+    draw = SampleSpec(sampling, [1, 2], 1, frozenset([2]), logprobs=3, allowed=b"\xff" * 8)
     return [Step([Span(tokens, 0, harness.tables(16), draw) for _ in range(3)]) for tokens in ([1], [1, 2])]
 
 

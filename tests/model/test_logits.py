@@ -7,7 +7,7 @@ import torch
 from transformers import AutoTokenizer
 
 from actors.requests import Sampling
-from actors.step import Draw, PageCopy, Span, Targets
+from actors.step import PageCopy, SampleSpec, Span, Targets
 from tests.model.backends import BACKENDS, REAL_TOLERANCE, TINY_TOLERANCE, assert_within, harness_on
 from tests.model.checkpoints import REAL_MODEL, reference_greedy, reference_logits, tiny_llama
 from tests.model.harness import logprobs_of, random_tokens
@@ -137,7 +137,7 @@ def test_prompt_logprobs_are_read_in_bounded_chunks(model, backend, check, monke
     wanted = expected(model, tokens)
     monkeypatch.setattr("actors.worker.readout._LOGITS_BYTES", 7 * 4 * wanted.shape[1])
     with harness_on(backend, model) as harness:
-        draw = Draw(GREEDY, tokens, 30, logprobs=0)
+        draw = SampleSpec(GREEDY, tokens, 30, logprobs=0)
         (result,) = harness.run(Span(tokens, 0, harness.tables(30), draw, Targets(tokens[1:], top=3)))
     read = result.target_logprobs
     assert [entry.token for entry in read] == tokens[1:]
@@ -149,7 +149,7 @@ def test_prompt_logprobs_are_read_in_bounded_chunks(model, backend, check, monke
 def test_a_damaged_page_fails_only_the_spans_that_read_it(harness, model, check):
     tokens = random_tokens(10)
     *damaged, sound = harness.run(
-        Span([1], 5, harness.tables(6), draw=Draw(GREEDY, [1] * 6, 6)),
+        Span([1], 5, harness.tables(6), draw=SampleSpec(GREEDY, [1] * 6, 6)),
         Span([1, 2], 5, harness.tables(7), targets=Targets([2, 3], top=0)),
         harness.span([1, 2], 5, harness.tables(7)),
         harness.span(tokens, 0, harness.tables(10)),
@@ -193,7 +193,9 @@ def test_real_weights(backend, real_answer):
         assert_within(harness.logprobs(prompt, [17, 1, len(prompt) - 18]), logprobs, REAL_TOLERANCE[backend])
         tokens, tables, start = list(prompt), harness.tables(len(prompt) + len(answer)), 0
         for _ in answer:
-            (result,) = harness.run(Span(tokens[start:], start, tables, Draw(GREEDY, tokens, len(prompt))))
+            (result,) = harness.run(
+                Span(tokens[start:], start, tables, SampleSpec(GREEDY, tokens, len(prompt)))
+            )
             start = len(tokens)
             tokens.append(result.token)
     assert tokens[len(prompt) :] == answer

@@ -8,8 +8,8 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from actors.backends.batch import Batch
-from actors.backends.groups import AttentionGroup, Groups
+from actors.backends.batch import ForwardBatch
+from actors.backends.groups import AttentionSpec, GroupSpecs
 from actors.step import Labels, Packing, Span
 from tests.model.backends import BACKENDS, TINY_TOLERANCE, assert_within, harness_on
 from tests.model.checkpoints import reference_logits, tiny_llama
@@ -117,7 +117,7 @@ def test_positions_and_masks_are_built_once_for_all_layers(tmp_path, monkeypatch
             "emulated-cuda", tiny_llama(tmp_path / str(layers), num_hidden_layers=layers)
         ) as harness:
             harness.kernel_calls.clear()
-            count(Batch, "of")
+            count(ForwardBatch, "of")
             count(harness.runner._shard.ops, "_item_mask")
             count(harness.runner._shard.ops, "_upload")
             harness.run(*mixed_step(harness)[1])
@@ -165,6 +165,6 @@ def test_an_item_never_reads_the_pages_of_earlier_items(model, backend):
 
 @pytest.mark.parametrize("positions", [[1], [1, 2, 3], [0, 1], [1, 5]])
 def test_positions_that_do_not_fit_their_span_are_refused(positions):
-    groups = Groups(AttentionGroup(1, 1, 1, 2, 1.0))
+    groups = GroupSpecs(AttentionSpec(1, 1, 1, 2, 1.0))
     with pytest.raises(ValueError, match="packing's positions"):
-        Batch.of([Span([1, 2, 3], 0, [[0]], packing=Packing(1, positions))], groups, 16)
+        ForwardBatch.of([Span([1, 2, 3], 0, [[0]], packing=Packing(1, positions))], groups, 16)

@@ -129,7 +129,7 @@ async def test_a_copy_that_one_rank_never_does_is_not_done_and_fails_the_replica
             await engine.ask(lambda cache: cache.export_pages(keys))
 
 
-@pytest.mark.parametrize("failing", ["Hand.__init__", "PageMemory"])
+@pytest.mark.parametrize("failing", ["RankWorker.__init__", "PageMemory"])
 def test_a_follower_that_cannot_start_says_why(model, monkeypatch, failing):
     def refuse(*arguments):
         raise MemoryError("there is no room")

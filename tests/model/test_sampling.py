@@ -14,14 +14,14 @@ from transformers import (
 )
 
 from actors.requests import Sampling
-from actors.step import Draw
+from actors.step import SampleSpec
 from actors.worker.sampling import choose, draw_tokens
 
 LOGITS = torch.tensor([0.3, 2.0, -1.0, 1.5, 0.0, 1.1, -0.4, 0.7])
 
 
 def draw(history=(), prompt_tokens=0, banned=(), logprobs=None, **sampling):
-    return Draw(Sampling(**sampling), history, prompt_tokens, frozenset(banned), logprobs)
+    return SampleSpec(Sampling(**sampling), history, prompt_tokens, frozenset(banned), logprobs)
 
 
 def token(logits=LOGITS, **settings):

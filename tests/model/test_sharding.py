@@ -13,7 +13,7 @@ from actors.models.fingerprint import fingerprint
 from actors.models.layout import ModelLayout
 from actors.models.locating import open_checkpoint
 from actors.requests import Sampling
-from actors.step import Draw, Labels, Packing, PageCopy, Span, Step
+from actors.step import Labels, Packing, PageCopy, SampleSpec, Span, Step
 from tests.model.backends import TINY_TOLERANCE, assert_within, harness_on
 from tests.model.checkpoints import reference_greedy, reference_logits, tiny_architecture, tiny_llama
 from tests.model.harness import logprobs_of, random_tokens
@@ -88,9 +88,9 @@ def test_on_a_gpu_all_ranks_warm_up_and_take_a_token_that_is_still_being_drawn(l
     prompt, greedy = random_tokens(9), Sampling(temperature=0)
     with ranks_on("emulated-cuda", llama, tensor, context, graph_rows=2 * (context == 1)) as harness:
         runner, tables = harness.runner, harness.tables(15)
-        steps = [runner.launch(Step([Span(prompt, 0, tables, Draw(greedy, prompt, 9))]))]
+        steps = [runner.launch(Step([Span(prompt, 0, tables, SampleSpec(greedy, prompt, 9))]))]
         for at in range(9, 13):
-            span = Span([0], at, tables, Draw(greedy, prompt, 9, unseen=at - 8), token_from=0)
+            span = Span([0], at, tables, SampleSpec(greedy, prompt, 9, unseen=at - 8), token_from=0)
             steps.append(runner.launch(Step([span])))
         assert [finish()[0].token for finish in steps] == reference_greedy(llama, prompt, 5)
         assert bool(harness.kernel_calls["replay"]) == (context == 1)

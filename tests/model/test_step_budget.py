@@ -19,7 +19,7 @@ async def test_a_prompt_beside_a_chat_is_cut_finer_only_where_attention_outweigh
         chunks, apply = [], core._scheduler.apply
 
         def record(batch, results):
-            chunks.extend(piece.tokens for piece in batch.pieces if piece.tokens > 1)
+            chunks.extend(entry.tokens for entry in batch.scheduled if entry.tokens > 1)
             apply(batch, results)
 
         monkeypatch.setattr(core._scheduler, "apply", record)

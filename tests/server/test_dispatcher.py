@@ -19,11 +19,11 @@ from actors.requests import (
     UnavailableError,
 )
 from actors.serve.peers import PeerFetch, Peers
-from actors.serve.replica import Greeting
+from actors.serve.replica import ReplicaInfo
 from cluster.config import ClusterConfig
 from cluster.ingress.dispatcher import Dispatcher
 from cluster.ingress.member import POLL_S
-from cluster.ingress.replica_set import Roster
+from cluster.ingress.replica_set import ReplicaSet
 from kvcache import KvCacheConfig
 from kvcache.keys import Chain, namespace_key
 from router.index.embedded import EmbeddedStore
@@ -80,10 +80,10 @@ class Wire:
 
     async def call(self, replica, method, *args, bulk=False, caller=""):
         engine = self.engines[replica]
-        if method == "greet":
+        if method == "info":
             config = engine._config
             size = engine.plan.max_batch_size
-            return Greeting(engine.info, len(self.running), size, self.model, config.revision)
+            return ReplicaInfo(engine.info, len(self.running), size, self.model, config.revision)
         self.calls.append(replica)
         if replica in self.faults:
             raise self.faults[replica] or await asyncio.Future()
@@ -155,7 +155,7 @@ def wire(engines):
 @asynccontextmanager
 async def dispatching(config, wire, running=None):
     wire.running = running or wire.running
-    replicas = Roster(wire, config)
+    replicas = ReplicaSet(wire, config)
     dispatcher = Dispatcher(config, replicas, wire.index)
     try:
         await until(lambda: len(replicas.serving()) == len(wire.running))
@@ -304,23 +304,23 @@ async def test_a_replica_that_only_this_ingress_cannot_reach_fails_look_ups_and_
 ):
     async with publishing(wire):
         wire.frozen.add("a")
-        await until(lambda: dispatcher._roster.members["a"].health == "down")
+        await until(lambda: dispatcher._replica_set.members["a"].health == "down")
         with pytest.raises(UnavailableError, match="look-up failed on replica a"):
             await dispatcher.lookup([5], CachePolicy())
         wire.running.remove("a")
-        await until(lambda: "a" not in dispatcher._roster.members)
+        await until(lambda: "a" not in dispatcher._replica_set.members)
     assert (await dispatcher.lookup([5], CachePolicy()), wire.killed) == ({}, [])
 
 
 async def test_a_replica_that_missed_a_probe_is_asked_again_while_it_streams(config, wire):
     async with dispatching(config, wire, ["a"]) as dispatcher:
         wire.unreachable.add("a")
-        await until(lambda: not dispatcher._roster.serving())
+        await until(lambda: not dispatcher._replica_set.serving())
         wire.unreachable.clear()
-        async with aclosing(dispatcher._roster.members["a"].stream("tick", caller="")) as ticks:
+        async with aclosing(dispatcher._replica_set.members["a"].stream("tick", caller="")) as ticks:
             async for count in ticks:
                 assert count < 50
-                if dispatcher._roster.serving():
+                if dispatcher._replica_set.serving():
                     break
 
 
@@ -368,7 +368,7 @@ async def test_a_request_waits_for_a_replica_that_has_only_just_started(dispatch
 
 @pytest.mark.parametrize("other", [{"model": "another"}, {"revision": "another"}])
 async def test_an_ingress_leaves_out_the_replicas_of_another_model(config, wire, other):
-    dispatcher = Dispatcher(config, Roster(wire, config.model_copy(update=other)), EmbeddedStore())
+    dispatcher = Dispatcher(config, ReplicaSet(wire, config.model_copy(update=other)), EmbeddedStore())
     with pytest.raises(TimeoutError):
         await asyncio.wait_for(dispatcher.settle(), 3 * POLL_S)
     assert not await dispatcher.healthy()

@@ -50,7 +50,7 @@ def replica(admin):
 
 
 @contextmanager
-def under_way(client, admin, tokens, max_tokens, **fields):
+def in_flight(client, admin, tokens, max_tokens, **fields):
     """Sends a request, and hangs up on leaving. The replica must then give everything back."""
     body = json.dumps(client.body(tokens, max_tokens, **fields)).encode()
     url = client.http.base_url
@@ -85,7 +85,7 @@ def assert_prompt(tenants, admin):
 
 def test_a_neighbour_is_answered_while_64_choices_hold_every_seat(tenants, admin, assert_prompt):
     preemptions = admin.counter("preemptions")
-    with under_way(tenants["hog"], admin, prompt("choices", 20), 60_000, n=64, temperature=1):
+    with in_flight(tenants["hog"], admin, prompt("choices", 20), 60_000, n=64, temperature=1):
         eventually(lambda: replica(admin)["running"] == 64)
         assert_prompt("quiet")
         eventually(lambda: replica(admin)["running"] == 64)
@@ -93,7 +93,7 @@ def test_a_neighbour_is_answered_while_64_choices_hold_every_seat(tenants, admin
 
 
 def test_a_neighbour_is_answered_while_one_beam_search_holds_every_seat(tenants, admin, assert_prompt):
-    with under_way(tenants["hog"], admin, prompt("beams", 20), 10_000, n=64, use_beam_search=True):
+    with in_flight(tenants["hog"], admin, prompt("beams", 20), 10_000, n=64, use_beam_search=True):
         admin.busy_replica()
         assert_prompt("quiet")
         eventually(lambda: replica(admin)["running"] == 1)
@@ -104,7 +104,7 @@ def test_short_requests_are_answered_deep_into_a_long_prompt_and_beside_its_choi
     tenants, admin, assert_prompt
 ):
     tokens, before = prompt("long", 100_000), admin.counter("computed_tokens")
-    with under_way(tenants["hog"], admin, tokens, 10_000, n=64, temperature=1):
+    with in_flight(tenants["hog"], admin, tokens, 10_000, n=64, temperature=1):
         eventually(lambda: admin.counter("computed_tokens") - before > 85_000, 600)
         assert_prompt("quiet")
         assert_prompt("hog")

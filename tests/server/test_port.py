@@ -10,12 +10,12 @@ import pytest
 from starlette.responses import PlainTextResponse
 
 from actors.requests import ModelInfo
-from actors.serve.replica import Greeting
+from actors.serve.replica import ReplicaInfo
 from cluster.config import ClusterConfig
 from cluster.ingress import port
 from cluster.ingress.dispatcher import Dispatcher
 from cluster.ingress.member import POLL_S
-from cluster.ingress.replica_set import Roster
+from cluster.ingress.replica_set import ReplicaSet
 from cluster.local.processes import free_port
 from router.index.embedded import EmbeddedStore
 
@@ -93,7 +93,7 @@ class Deployment:
 
     def start(self, name, model, has_served=False):
         info = ModelInfo(**{field.name: 1 for field in dataclasses.fields(ModelInfo)})
-        self.running[name] = Greeting(info, 2, 1, model, None, has_served)
+        self.running[name] = ReplicaInfo(info, 2, 1, model, None, has_served)
 
     def replicas(self):
         return list(self.running)
@@ -113,7 +113,7 @@ async def test_an_ingress_takes_over_at_its_first_replica_unless_its_cluster_is_
     deployment = Deployment()
     if update:
         deployment.start("old", "another model", has_served=True)
-    dispatcher = Dispatcher(config, Roster(deployment, config), EmbeddedStore())
+    dispatcher = Dispatcher(config, ReplicaSet(deployment, config), EmbeddedStore())
     takeover = asyncio.create_task(dispatcher.await_takeover())
     assert not await has_taken_over()
     deployment.running.clear()

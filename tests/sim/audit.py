@@ -7,7 +7,7 @@ from kvcache.page import PageState
 
 
 def audit(cache, leases, storage):
-    ledger = cache._ledger
+    store = cache._store
     refs, locks = Counter(), Counter()
     for lease in leases:
         for table in lease._tables:
@@ -16,13 +16,13 @@ def audit(cache, leases, storage):
                 locks.update(table.live())
             if table.source:
                 locks[table.source] += 1
-    pages = {*refs, *locks, *(page for tree in ledger.trees for page in tree.pages.values())}
+    pages = {*refs, *locks, *(page for tree in store.trees for page in tree.pages.values())}
     for page in pages:
         assert (page.refs, page.locks) == (refs[page], locks[page])
         away = page.state is PageState.MOVING or page.tier is None
         assert page.parked == (not page.locks and not away)
         assert not (page.refs and page.deadline is not None), "a referenced page is counting down"
-        assert page.deadline is None or page.deadline > ledger.now, "an overdue page has not expired"
+        assert page.deadline is None or page.deadline > store.now, "an overdue page has not expired"
         assert (
             page.refs
             or not page.published
@@ -30,17 +30,17 @@ def audit(cache, leases, storage):
             or page.deadline is not None
             or (cache._claims.notes is not None)
         )
-    for tier, pools in ledger.pools.items():
+    for tier, pools in store.pools.items():
         for pool in pools:
-            own = [page for page in pages if ledger.pool(page, tier) is pool]
+            own = [page for page in pages if store.pool(page, tier) is pool]
             _audit_pool(pool, own, settled=not cache.busy)
             if tier is Tier.DEVICE:
                 assert pool.in_use == sum(page.locks > 0 for page in own) <= pool.total
-    for tree in ledger.trees:
+    for tree in store.trees:
         assert all(page in page.holding.pages for page in tree.pages.values()), "a purge would miss a page"
         _audit_tree(tree)
-    if Tier.DISK in ledger.pools:
-        assert len(storage.files) <= sum(pool.total for pool in ledger.pools[Tier.DISK])
+    if Tier.DISK in store.pools:
+        assert len(storage.files) <= sum(pool.total for pool in store.pools[Tier.DISK])
 
 
 def _audit_pool(pool, pages, settled):
@@ -62,7 +62,7 @@ def _audit_pool(pool, pages, settled):
     if pool.shares:
         assert pool.shares.held == Counter(page.owner.tenant for page in held)
         leaves = [page for page in leaves if page.owner.tenant == first.owner.tenant]
-    assert all(first.rank <= page.rank for page in leaves), "a dearer page would leave first"
+    assert all(first.standing <= page.standing for page in leaves), "a dearer page would leave first"
 
 
 def _audit_tree(tree):
@@ -94,6 +94,6 @@ class EventReader:
                 assert old == (old_tier, event.priority if event.old_priority is None else event.old_priority)
             if event.kind != "removed":
                 self.pages[name] = event.tier, event.priority
-        assert +cache._ledger.events.pages == Counter(self.pages.values())
+        assert +cache._store.events.pages == Counter(self.pages.values())
         held = cache.snapshot().pages
         assert self.pages == {(page.group, page.key): (page.tier, page.retention.priority) for page in held}

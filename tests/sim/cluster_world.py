@@ -9,7 +9,7 @@ from kvcache import Tier
 from router.index.mirror import Match, Mirror
 from router.index.outbox import Outbox
 from router.index.records import page_id
-from router.index.state import Ledger
+from router.index.state import IndexState
 from tests.sim.cluster_parts import BLOCK, chain_of, compute, new_cache, retained, status
 
 _STATUS = status().encode()
@@ -35,7 +35,7 @@ class World:
         self.rng = rng = random.Random(seed)
         self.now = 0.0
         self.seen = Counter()
-        self.index = Ledger(_LEASE_S)
+        self.index = IndexState(_LEASE_S)
         self.replicas = [Replica(f"r{number}", rng) for number in range(rng.randint(2, 4))]
         self.mirrors = [Mirror(), Mirror()]
         self.loading = [[], []]  # For each mirror, the members that it has yet to scan.
@@ -140,7 +140,7 @@ class World:
         self.seen["restarted"] += 1
 
     def empty_index(self, _):
-        self.index = Ledger(_LEASE_S)
+        self.index = IndexState(_LEASE_S)
         self.seen["emptied"] += 1
 
     def calm_down(self, seconds):

@@ -66,8 +66,8 @@ class PagedModel:
         for group, source, target in batch.step.copies:
             assert source % self.shards == target % self.shards
             self.storage.page(group, target)[:] = self.storage.page(group, source)
-        spans = zip(batch.pieces, batch.step.spans, strict=True)
-        return [self._read(span, self._compute(span, piece.job.policy)) for piece, span in spans]
+        spans = zip(batch.scheduled, batch.step.spans, strict=True)
+        return [self._read(span, self._compute(span, entry.job.policy)) for entry, span in spans]
 
     def _compute(self, span, policy):
         states = []

@@ -92,7 +92,9 @@ class Purges:
     def purge(self, scope, now):
         self.check()
         headers = [header for header, _ in (*self.storage.files.values(), *self.storage.undeleted.values())]
-        headers += [page for tree in self.cache._ledger.trees for page in tree.pages.values() if page.public]
+        headers += [
+            page for tree in self.cache._store.trees for page in tree.pages.values() if page.announced
+        ]
         if self.connector:
             headers += [page[0] for page in (self.connector.store | self.connector.undeleted).values()]
         names = {(each.group, each.key) for each in headers if each.owner.within({scope})}
@@ -117,7 +119,7 @@ class Purges:
         """A purged page may be served again only if a later request has computed it again."""
         events, self.seq = self.cache.events(self.seq) if self.open else (), self.cache.event_seq
         computed = {(event.group, event.key) for event in events if event.computed}
-        trees = self.cache._ledger.trees
+        trees = self.cache._store.trees
         for _, names in self.open:
             names -= computed
             assert not any(trees[group].find(key) for group, key in names), "a purged page came back"

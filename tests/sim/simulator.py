@@ -8,7 +8,7 @@ import sys
 from collections import Counter
 
 from actors.engine.intake import Intake
-from actors.engine.scheduler import Limits, Scheduler
+from actors.engine.scheduler import Scheduler, SchedulerLimits
 from actors.requests import InvalidRequestError, QueueFullError, RequestFailedError, Update
 from kvcache import KvCacheManager, Tier
 from kvcache.keys import Scope
@@ -58,7 +58,7 @@ class Simulation:
             connector=self.connector,
         )
         self.intake = Intake(self.cache, "model", VOCAB, self.budget)
-        limits = Limits(self.budget, 12, self.config.enable_block_reuse, self.context_per_cost)
+        limits = SchedulerLimits(self.budget, 12, self.config.enable_block_reuse, self.context_per_cost)
         self.scheduler = Scheduler(self.cache, limits, "sim", log := PurgeLog())
         self.reader, self.open, self.poisoned, self.exports = EventReader(), {}, set(), []
         self.ahead, self.results = None, []
@@ -164,13 +164,13 @@ class Simulation:
         if batch := self.ahead or self.launch(self.scheduler.plan()):
             self.ahead = self.launch(self.scheduler.plan_ahead(batch)) if self.overlaps else None
             results = self.results = self.model.run(batch, self.results)
-            if self.poisoned.isdisjoint(piece.job for piece in batch.pieces):
+            if self.poisoned.isdisjoint(entry.job for entry in batch.scheduled):
                 self.cache.advance(self.now + TURN_S / 2)
                 self.scheduler.apply(batch, results)
             else:
                 self.scheduler.fail(batch, "poisoned")
         self.collect()
-        leases = {strand.lease for job in self.open for strand in job.strands if strand.lease}
+        leases = {seq.lease for job in self.open for seq in job.seqs if seq.lease}
         leases.update(self.ahead.leases if self.ahead else ())
         audit(self.cache, leases, self.storage)
         self.reader.check(self.cache)

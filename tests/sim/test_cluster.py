@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from router.index.outbox import Outbox
-from router.index.state import Ledger
+from router.index.state import IndexState
 from tests.sim.cluster_world import World
 
 SEEDS = int(os.environ.get("SALTERN_CLUSTER_SEEDS", "40"))
@@ -35,7 +35,7 @@ def test_mirrors_converge_and_all_copies_agree_once_faults_stop():
 
 
 def forget_verdicts_on_a_repeat(monkeypatch):
-    publish = Ledger.publish
+    publish = IndexState.publish
 
     def forgetful(self, batch, now):
         receipt = publish(self, batch, now)
@@ -43,7 +43,7 @@ def forget_verdicts_on_a_repeat(monkeypatch):
             self._replicas[batch.replica].sent = []
         return receipt
 
-    monkeypatch.setattr(Ledger, "publish", forgetful)
+    monkeypatch.setattr(IndexState, "publish", forgetful)
 
 
 def skip_over_gaps(monkeypatch):

@@ -5,7 +5,7 @@ from kvcache import KvCacheManager, keys
 from kvcache.purges import PurgeLog
 from kvcache.sequence.block_tables import BlockTable
 from kvcache.sequence.lease import Lease
-from kvcache.state.page_store import Ledger
+from kvcache.state.page_store import PageStore
 from kvcache.transfer.offload import Offloader
 from tests.sim import simulator
 from tests.sim.simulator import simulate
@@ -60,7 +60,7 @@ def test_it_catches_a_block_that_is_published_a_token_early(monkeypatch):
     commit = BlockTable.commit
 
     def early(table, computed):
-        commit(table, min(computed + 1, len(table.terms.chain), len(table.slots) * table.size))
+        commit(table, min(computed + 1, len(table.context.chain), len(table.slots) * table.size))
 
     monkeypatch.setattr(BlockTable, "commit", early)
     with pytest.raises(AssertionError, match="a wrong answer"):
@@ -107,7 +107,7 @@ def test_it_catches_a_purge_that_a_crash_undoes(monkeypatch, owner, name, bug):
 
 
 def test_it_catches_a_leaked_slot(monkeypatch):
-    monkeypatch.setattr(Ledger, "delete_file", lambda ledger, page, slot: None)
+    monkeypatch.setattr(PageStore, "delete_file", lambda store, page, slot: None)
     monkeypatch.setattr(simulator, "MOST_CALM_TURNS", 200)
     with pytest.raises(AssertionError, match="a slot has leaked"):
         simulate(range(100))

@@ -21,7 +21,7 @@ def test_it_catches_a_tenant_that_cannot_take_back_its_share(monkeypatch, claim)
 def test_it_catches_a_budget_that_goes_to_the_oldest_jobs(monkeypatch):
     def oldest_first(tokens, tenants, step):
         wants = {job: want for each in tenants for job, want in each.items()}
-        by_age = sorted(wants, key=lambda job: job.strands[0].order or 0)
+        by_age = sorted(wants, key=lambda job: job.seqs[0].order or 0)
         grants = {}
         for job in by_age:
             grants[job] = min(wants[job].tokens, tokens - sum(grants.values()))

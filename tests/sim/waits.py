@@ -23,7 +23,7 @@ class Waits:
         """Call it for every step that is planned, with all the jobs that are open."""
         jobs = [job for job in jobs if not job.done]
         present = {job.policy.tenant for job in jobs}
-        waiting = present - {piece.job.policy.tenant for piece in batch.pieces}
+        waiting = present - {entry.job.policy.tenant for entry in batch.scheduled}
         for tenant in self.others.keys() - waiting:
             del self.waited[tenant], self.seated[tenant], self.others[tenant], self.lost[tenant]
         for tenant in sorted(waiting):

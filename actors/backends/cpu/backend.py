@@ -7,11 +7,19 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from actors.backends.batch import Batch, Ints
-from actors.backends.cpu.library import ACTIVATIONS, WEIGHT_TYPES, Group, Kernels, Mamba, Op, OpKind
+from actors.backends.batch import ForwardBatch, Ints
+from actors.backends.cpu.library import (
+    ACTIVATIONS,
+    WEIGHT_TYPES,
+    AttentionArgs,
+    Kernels,
+    MambaArgs,
+    Op,
+    OpKind,
+)
 from actors.backends.cpu.recording import Recording
 from actors.backends.cpu.tiling import tile
-from actors.backends.groups import Groups, MambaGroup
+from actors.backends.groups import GroupSpecs, MambaSpec
 from actors.backends.interface import Activation, Forward, Matrix, Mixer, Norm
 
 _LEAST_RECORDED_ROWS = 512  # Rows that are never used are never touched, and cost no memory.
@@ -22,7 +30,7 @@ class CpuBackend:
     dtype = torch.float32
 
     def __init__(
-        self, groups: Groups, tokens_per_block: int, kernels: Kernels, *, replays: bool = True
+        self, groups: GroupSpecs, tokens_per_block: int, kernels: Kernels, *, replays: bool = True
     ) -> None:
         """It cannot replay a model that talks to other ranks between two operations."""
         self._replays = replays
@@ -30,11 +38,14 @@ class CpuBackend:
         self._shapes = groups.attention
         self._tokens_per_block = tokens_per_block
         self._groups = [
-            Group(g.query_heads, g.kv_heads, g.head_dim, tokens_per_block, g.scale) for g in groups.attention
+            AttentionArgs(g.query_heads, g.kv_heads, g.head_dim, tokens_per_block, g.scale)
+            for g in groups.attention
         ]
         self._mambas = {
-            index: Mamba(m.heads, m.head_dim, m.state_dim, m.bundles, m.taps, 0, m.least_step, m.most_step)
-            for index, m in groups.of_kind(MambaGroup).items()
+            index: MambaArgs(
+                m.heads, m.head_dim, m.state_dim, m.bundles, m.taps, 0, m.least_step, m.most_step
+            )
+            for index, m in groups.of_kind(MambaSpec).items()
         }
         self._recording: Recording | None = None
         self._scratch = torch.empty(0, dtype=torch.float32)
@@ -57,7 +68,7 @@ class CpuBackend:
             mamba.pages = pools[index].data_ptr()
             mamba.page_floats, mamba.layer_floats, _ = pools[index].stride()
 
-    def plan(self, batch: Batch) -> None:
+    def plan(self, batch: ForwardBatch) -> None:
         lanes, threads = self._kernels.lanes, self._kernels.threads
         tilings = [
             tile(batch, table, shape, self._tokens_per_block, lanes, threads)

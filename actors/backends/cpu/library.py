@@ -18,7 +18,7 @@ class OpKind(IntEnum):
     ROWS, NORM, LINEAR, GATED, ROTATE, STORE, ATTEND, CONVOLVE, SCAN = range(9)
 
 
-class Group(ctypes.Structure):
+class AttentionArgs(ctypes.Structure):
     _fields_ = (
         *((name, c_int32) for name in ("query_heads", "kv_heads", "head_dim", "tokens_per_block")),
         ("scale", c_float),
@@ -30,7 +30,7 @@ class Group(ctypes.Structure):
     )
 
 
-class Mamba(ctypes.Structure):
+class MambaArgs(ctypes.Structure):
     _fields_ = (
         *((name, c_int32) for name in ("heads", "head_dim", "state_dim", "bundles", "taps", "spans")),
         *((name, c_float) for name in ("least_step", "most_step")),

@@ -5,18 +5,23 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from actors.backends.batch import Batch, Ints, Kind, Table
-from actors.backends.groups import AttentionGroup
+from actors.backends.batch import ForwardBatch, Ints, SlotTable, SpanKind
+from actors.backends.groups import AttentionSpec
 
 
 def tile(
-    batch: Batch, table: Table, group: AttentionGroup, tokens_per_block: int, lanes: int, threads: int
+    batch: ForwardBatch,
+    table: SlotTable,
+    group: AttentionSpec,
+    tokens_per_block: int,
+    lanes: int,
+    threads: int,
 ) -> tuple[Ints, int]:
     """[tiles, 4], and the most keys that any of them lists."""
     size, per_row = 2 * lanes, group.query_heads // group.kv_heads
     starts, origins = (batch.row_starts * per_row).tolist(), table.origins.tolist()
     may_share = not group.window_tokens and batch.stored is None
-    decodes = bisect_left(batch.spans, Kind.PREFILL, key=Kind.of) if may_share else 0
+    decodes = bisect_left(batch.spans, SpanKind.PREFILL, key=SpanKind.of) if may_share else 0
     most_rows = min(size // per_row, decodes * group.kv_heads // threads)  # Every thread gets a task.
 
     tiles, most_keys, alone = [], int(batch.offsets.max()) + 1, dict.fromkeys(range(len(origins)))
@@ -36,7 +41,7 @@ def tile(
 
 
 def _sharing(
-    offsets: list[int], table: Table, tokens_per_block: int, most_rows: int
+    offsets: list[int], table: SlotTable, tokens_per_block: int, most_rows: int
 ) -> Iterator[tuple[range, int, int]]:
     """Runs of decoding rows that begin with the same pages, each with its shared keys and all its keys."""
     if most_rows < 2:

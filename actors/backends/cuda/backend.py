@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from actors.backends.batch import Batch, Ints, Kind
+from actors.backends.batch import ForwardBatch, Ints, SpanKind
 from actors.backends.cuda.fused import FusedOps
 from actors.backends.cuda.graphs import Bucket, DecodeGraphs, split_bytes
 from actors.backends.cuda.partial_attention import PartialAttention
-from actors.backends.groups import AttentionGroup, Groups
+from actors.backends.groups import AttentionSpec, GroupSpecs
 from actors.backends.interface import Forward
 from actors.backends.staging import staged
 from actors.step import Span
@@ -40,12 +40,12 @@ class _Part(NamedTuple):
 
 class CudaBackend(FusedOps):
     def __init__(
-        self, groups: Groups, tokens_per_block: int, dtype: torch.dtype, *, dealt: bool = False
+        self, groups: GroupSpecs, tokens_per_block: int, dtype: torch.dtype, *, sharded: bool = False
     ) -> None:
         super().__init__(groups, tokens_per_block, current_device(), dtype)
         size = max([_LEAST_WORKSPACE_BYTES, *map(split_bytes, groups.attention)])
         self._workspace = torch.zeros(size, dtype=torch.uint8, device=self.device)
-        whole, partial = ((), groups.attention) if dealt else (groups.attention, ())
+        whole, partial = ((), groups.attention) if sharded else (groups.attention, ())
         self._wrappers = [_create_wrappers(self._workspace) for _ in whole]
         self._partial = [
             PartialAttention(group, tokens_per_block, dtype, self._workspace) for group in partial
@@ -64,7 +64,7 @@ class CudaBackend(FusedOps):
             os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
         span = Span([0], 0, [[0]] * len(self._groups))
         if not self._partial:
-            self._plan_attention(Batch.of([span], self._groups, self._tokens_per_block))
+            self._plan_attention(ForwardBatch.of([span], self._groups, self._tokens_per_block))
         for attention in self._partial:
             attention.compile()
         super().compile()
@@ -90,13 +90,13 @@ class CudaBackend(FusedOps):
         most_blocks = blocks_for(context_tokens, self._tokens_per_block)
         graphs = DecodeGraphs(self._groups, most_rows, most_blocks, self._workspace)
         span = Span([0], 0, [[len(pool) - 1] for pool in self._pools])
-        batch = Batch.of([span], self._groups, self._tokens_per_block)
+        batch = ForwardBatch.of([span], self._groups, self._tokens_per_block)
         for bucket in reversed(graphs.buckets):
             self._plan_bucket(batch, graphs, bucket)
             graphs.record(bucket, self._forward)
         self._graphs = graphs
 
-    def plan(self, batch: Batch) -> None:
+    def plan(self, batch: ForwardBatch) -> None:
         # A wrapper stages its plan in one pinned buffer. The last plan's copies come before its step's
         # work, so this does not wait for a step that is computing.
         self._planned.synchronize()
@@ -121,7 +121,7 @@ class CudaBackend(FusedOps):
     def attend_part(self, qkv: Tensor, group: int, layer: int) -> tuple[Tensor, Tensor]:
         return self._partial[group].run(*self._store(qkv, group, layer))
 
-    def _plan_bucket(self, batch: Batch, graphs: DecodeGraphs, bucket: Bucket) -> None:
+    def _plan_bucket(self, batch: ForwardBatch, graphs: DecodeGraphs, bucket: Bucket) -> None:
         """Fill the fixed buffers. A padding row is a sequence of one token, in the scratch slot."""
         count, padding = len(batch.spans), bucket.rows - len(batch.spans)
         rows = np.zeros(graphs.rows.shape, np.int64)
@@ -139,24 +139,24 @@ class CudaBackend(FusedOps):
         self._positions, self._row_places, *self._row_slots = graphs.rows[:, : bucket.rows]
         self._parts = [[_Part(slice(None), wrapper)] for wrapper in bucket.wrappers]
 
-    def _plan_attention(self, batch: Batch) -> None:
+    def _plan_attention(self, batch: ForwardBatch) -> None:
         if self._partial:
             for attention, table in zip(self._partial, batch.tables, strict=True):
                 attention.plan(batch, table)
             return
         self._parts = [[] for _ in batch.tables]
         first = 0
-        for kind, members in groupby(batch.spans, Kind.of):
+        for kind, members in groupby(batch.spans, SpanKind.of):
             spans = list(members)
             self._plan_kind(batch, kind, spans, slice(first, first + len(spans) + 1))
             first += len(spans)
 
-    def _plan_kind(self, batch: Batch, kind: Kind, spans: Sequence[Span], bounds: slice) -> None:
+    def _plan_kind(self, batch: ForwardBatch, kind: SpanKind, spans: Sequence[Span], bounds: slice) -> None:
         row_starts = batch.row_starts[bounds]
         # The indices stay on the host, where the planner reads them. A full last page counts as full, not 0.
         row_index = self._staged(row_starts - row_starts[0])
         last_page_tokens = self._staged(batch.offsets[row_starts[1:] - 1] % self._tokens_per_block + 1)
-        mask = self._item_mask(spans) if kind is Kind.PACKED else {}
+        mask = self._item_mask(spans) if kind is SpanKind.PACKED else {}
 
         for group, table, wrappers, parts in zip(
             self._groups.attention, batch.tables, self._wrappers, self._parts, strict=True
@@ -166,16 +166,16 @@ class CudaBackend(FusedOps):
             slots = self._upload(table.slots[starts[0] : starts[-1]])
             pages = self._staged(starts - starts[0]), slots, last_page_tokens
             sizes, options = self._sizes(group), self._options(group)
-            if kind is Kind.DECODE:
+            if kind is SpanKind.DECODE:
                 wrappers[kind].plan(*pages, *sizes, **options)
             else:
                 wrappers[kind].plan(row_index, *pages, *sizes, causal=True, **options, **mask)
             parts.append(_Part(slice(int(row_starts[0]), int(row_starts[-1])), wrappers[kind]))
 
-    def _sizes(self, group: AttentionGroup) -> tuple[int, int, int, int]:
+    def _sizes(self, group: AttentionSpec) -> tuple[int, int, int, int]:
         return group.query_heads, group.kv_heads, group.head_dim, self._tokens_per_block
 
-    def _options(self, group: AttentionGroup) -> dict[str, Any]:
+    def _options(self, group: AttentionSpec) -> dict[str, Any]:
         return {
             "sm_scale": group.scale,
             "q_data_type": self.dtype,
@@ -202,15 +202,15 @@ class CudaBackend(FusedOps):
         }
 
 
-def _create_wrappers(workspace: Tensor) -> dict[Kind, Any]:
+def _create_wrappers(workspace: Tensor) -> dict[SpanKind, Any]:
     from flashinfer import BatchDecodeWithPagedKVCacheWrapper, BatchPrefillWithPagedKVCacheWrapper
 
     # With fa2, and tensor cores for decode, one compiled module serves all three and any ratio of heads.
     # Left on "auto", a wrapper may start a second compilation in mid-service.
     return {
-        Kind.DECODE: BatchDecodeWithPagedKVCacheWrapper(
+        SpanKind.DECODE: BatchDecodeWithPagedKVCacheWrapper(
             workspace, "NHD", use_tensor_cores=True, backend="fa2"
         ),
-        Kind.PREFILL: BatchPrefillWithPagedKVCacheWrapper(workspace, "NHD", backend="fa2"),
-        Kind.PACKED: BatchPrefillWithPagedKVCacheWrapper(workspace, "NHD", backend="fa2"),
+        SpanKind.PREFILL: BatchPrefillWithPagedKVCacheWrapper(workspace, "NHD", backend="fa2"),
+        SpanKind.PACKED: BatchPrefillWithPagedKVCacheWrapper(workspace, "NHD", backend="fa2"),
     }

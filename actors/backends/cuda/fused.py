@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from actors.backends.dense import DenseOps
-from actors.backends.groups import Groups
+from actors.backends.groups import GroupSpecs
 from actors.backends.interface import Activation, Matrix, Norm
 
 _VECTOR = 8  # The kernels load so many 16-bit numbers at a time.
@@ -14,7 +14,7 @@ _VECTOR = 8  # The kernels load so many 16-bit numbers at a time.
 
 class FusedOps(DenseOps):
     def __init__(
-        self, groups: Groups, tokens_per_block: int, device: torch.device, dtype: torch.dtype
+        self, groups: GroupSpecs, tokens_per_block: int, device: torch.device, dtype: torch.dtype
     ) -> None:
         super().__init__(groups, tokens_per_block, device, dtype)
         # The other norm is compiled anew for each shape, and is chosen if its compiler happens to be there.

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from actors.backends.groups import AttentionGroup, Groups
+from actors.backends.groups import AttentionSpec, GroupSpecs
 from actors.backends.interface import Forward
 from kvcache.groups import blocks_for
 
@@ -22,13 +22,13 @@ def bucket_sizes(most_rows: int) -> list[int]:
     return [*sorted(size for size in sizes if size < most_rows), most_rows]
 
 
-def split_bytes(group: AttentionGroup, tile_queries: int = 128, least_tiles: int = 0) -> int:
+def split_bytes(group: AttentionSpec, tile_queries: int = 128, least_tiles: int = 0) -> int:
     """To fill the GPU, FlashInfer splits the keys, and keeps float32 partial results for every tile."""
     tiles = max(_MOST_RESIDENT_BLOCKS // group.kv_heads, least_tiles)
     return 4 * group.query_heads * tiles * tile_queries * (group.head_dim + 1) + (1 << 20)
 
 
-def workspace_bytes(group: AttentionGroup, rows: int) -> int:
+def workspace_bytes(group: AttentionSpec, rows: int) -> int:
     """In a graph the keys are always split, however many rows there are."""
     per_kv_head = group.query_heads // group.kv_heads
     tile_queries = 16 if per_kv_head <= 16 else 128
@@ -45,7 +45,7 @@ class Bucket:
 class DecodeGraphs:
     """A graph holds addresses: of these buffers, of its wrappers' plans, of the weights and of the pages."""
 
-    def __init__(self, groups: Groups, most_rows: int, most_blocks: int, workspace: Tensor) -> None:
+    def __init__(self, groups: GroupSpecs, most_rows: int, most_blocks: int, workspace: Tensor) -> None:
         from flashinfer import BatchDecodeWithPagedKVCacheWrapper
 
         def ints(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:

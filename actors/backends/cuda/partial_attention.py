@@ -14,8 +14,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from actors.backends.batch import Batch, Ints, Table
-from actors.backends.groups import AttentionGroup
+from actors.backends.batch import ForwardBatch, Ints, SlotTable
+from actors.backends.groups import AttentionSpec
 from actors.backends.staging import staged, upload
 
 
@@ -38,7 +38,7 @@ class PartialAttention:
     """For one attention group."""
 
     def __init__(
-        self, group: AttentionGroup, tokens_per_block: int, dtype: torch.dtype, workspace: Tensor
+        self, group: AttentionSpec, tokens_per_block: int, dtype: torch.dtype, workspace: Tensor
     ) -> None:
         from flashinfer import BatchPrefillWithPagedKVCacheWrapper
 
@@ -55,7 +55,7 @@ class PartialAttention:
         """FlashInfer packs a mask with a module of its own."""
         self._plan_pass(self._wrappers[0], [_Run(range(1), np.zeros(1, np.int32), 1, np.ones((1, 1), bool))])
 
-    def plan(self, batch: Batch, table: Table) -> None:
+    def plan(self, batch: ForwardBatch, table: SlotTable) -> None:
         whole, masked = [], []
         for span, (start, end) in enumerate(pairwise(batch.row_starts.tolist())):
             rows, slots = range(start, end), table.slots[table.starts[span] : table.starts[span + 1]]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from actors.backends.groups import AttentionGroup
+from actors.backends.groups import AttentionSpec
 from actors.models.architecture import Architecture
 from actors.models.errors import ModelError
 
@@ -51,7 +51,7 @@ def logit_scale_and_cap(model: Any) -> tuple[float, float | None]:
     return scale, cap
 
 
-def _signature(group: AttentionGroup) -> tuple[int | None, ...]:
+def _signature(group: AttentionSpec) -> tuple[int | None, ...]:
     return group.query_heads, group.kv_heads, group.head_dim, group.head_dim, group.window_tokens
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AutoModelForCausalLM
 
-from actors.backends.batch import Batch
+from actors.backends.batch import ForwardBatch
 from actors.backends.interface import Backend
 from actors.backends.staging import upload
 from actors.models.checkpoint import Checkpoint
@@ -46,7 +46,7 @@ class GenericModel:
         head = model.get_output_embeddings()
         self.head = Head(replace(ops.pack(head.weight, head.bias), scale=scale), cap)
 
-    def forward(self, batch: Batch, tokens: Tensor) -> Tensor:
+    def forward(self, batch: ForwardBatch, tokens: Tensor) -> Tensor:
         """The [rows, hidden] states that `head` reads, for a batch that the backend has planned."""
         if torch.get_num_threads() != self._threads:  # The setting belongs to the thread that computes.
             torch.set_num_threads(self._threads)
@@ -95,7 +95,7 @@ class GenericModel:
             spans = [
                 Span(tokens[half], half.start, own) for tokens, own in zip(sequences, tables, strict=True)
             ]
-            ops.plan(batch := Batch.of(spans, groups, size))
+            ops.plan(batch := ForwardBatch.of(spans, groups, size))
             expected = torch.cat([rows[half] for rows in wanted]).float()
             actual = self.forward(batch, upload(batch.tokens, ops.device))
             errors.append(float(((actual - expected).norm(dim=1) / expected.norm(dim=1)).mean()))

@@ -31,7 +31,7 @@ _ABORT_S = 5.0
 _LONGEST_PARENT = 64  # A socket's path ends at 103 characters.
 
 
-class Crew:
+class Executor:
     """No rank can be replaced alone, since each holds part of every sequence. Any failure ends them all."""
 
     def __init__(self, config: EngineConfig, mesh: Mesh, threads: int, launch: Launcher) -> None:

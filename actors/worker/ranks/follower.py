@@ -61,12 +61,12 @@ def follow(
 
     def work() -> None:
         with long_lived():  # Only now, so that the pulse does not wait for torch.
-            from actors.worker.ranks.rank_worker import Hand
+            from actors.worker.ranks.rank_worker import RankWorker
 
-        hand = Hand(EngineConfig.model_validate(orders["config"]), rank, orders["threads"])
-        threading.Thread(target=guarded, args=[lambda: hand.serve_copies(link.copies)], daemon=True).start()
+        worker = RankWorker(EngineConfig.model_validate(orders["config"]), rank, orders["threads"])
+        threading.Thread(target=guarded, args=[lambda: worker.serve_copies(link.copies)], daemon=True).start()
         link.calls.send(os.getpid())
-        hand.serve_calls(link.calls)
+        worker.serve_calls(link.calls)
 
     pulse = threading.Thread(target=beat, name="saltern-pulse", daemon=True)
     pulse.start()

@@ -12,7 +12,7 @@ import torch
 
 from actors.distributed.sharding import Sharding
 from actors.worker.ranks.channel import Channel
-from actors.worker.ranks.executor import Crew
+from actors.worker.ranks.executor import Executor
 from kvcache import MemoryPlan, Tier
 from kvcache.copies import Copy
 from kvcache.storage.memory import PageMemory
@@ -21,13 +21,15 @@ from kvcache.storage.memory import PageMemory
 class SpreadMemory(PageMemory):
     """Its tensors are the leader's own part."""
 
-    def __init__(self, plan: MemoryPlan, device: torch.device, sharding: Sharding, crew: Crew) -> None:
+    def __init__(
+        self, plan: MemoryPlan, device: torch.device, sharding: Sharding, executor: Executor
+    ) -> None:
         self._sharding = sharding
-        self._crew = crew
-        self._channels = [link.copies for link in crew.links]
+        self._crew = executor
+        self._channels = [link.copies for link in executor.links]
         self._lock = threading.Lock()
         each = sharding.memory(plan)
-        with crew.fatal():
+        with executor.fatal():
             for channel in self._channels:
                 channel.send(each)
             super().__init__(each, device)
@@ -72,7 +74,7 @@ def copy_for_leader(memory: PageMemory, plan: MemoryPlan, channel: Channel) -> N
 
 def _parts(copies: Sequence[Copy], sharding: Sharding) -> list[Copy]:
     """What falls to one rank, in its own slots."""
-    (shard, shards), parts = sharding.deal, []
+    (shard, shards), parts = sharding.context_shard, []
     for header, source, source_slot, target, target_slot, buffer in copies:
         if header.shard == shard:
             if buffer is not None:

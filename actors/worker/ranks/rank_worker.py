@@ -12,19 +12,19 @@ from actors.distributed.mesh import Mesh
 from actors.models.layout import ModelLayout
 from actors.models.locating import open_checkpoint
 from actors.step import Span
-from actors.worker.model_shard import Shard
+from actors.worker.model_shard import ModelShard
 from actors.worker.ranks.channel import Channel
 from actors.worker.ranks.memory import copy_for_leader
 from kvcache import MemoryPlan
 from kvcache.storage.memory import PageMemory
 
 
-class Hand:
+class RankWorker:
     def __init__(self, config: EngineConfig, rank: int, threads: int) -> None:
         checkpoint = open_checkpoint(config.model)
         layout = ModelLayout.of(checkpoint, config, rank)
         self._mesh = Mesh(layout.sharding)
-        self._shard = Shard(checkpoint, layout, threads, self._mesh)
+        self._shard = ModelShard(checkpoint, layout, threads, self._mesh)
         self._memory: PageMemory
 
     def serve_calls(self, channel: Channel) -> None:

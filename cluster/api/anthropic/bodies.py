@@ -52,7 +52,7 @@ class Block(Lenient):
         )
 
 
-class Turn(Lenient):
+class AnthropicMessage(Lenient):
     role: Literal["user", "assistant", "system"]
     content: Annotated[
         list[Block],
@@ -140,7 +140,7 @@ class CountTokensBody(Body):
         "output_format": (),
     }
 
-    messages: list[Turn] = Field(min_length=1, fail_fast=True)
+    messages: list[AnthropicMessage] = Field(min_length=1, fail_fast=True)
     system: Texts = Field(default=[])
     tools: list[CustomTool] = Field(default=[], fail_fast=True)
     tool_choice: ToolUse = ToolUse(type="auto")

@@ -88,7 +88,7 @@ class Harness:
 
     def press(self, slots=1, tenant=""):
         """Ask for this many device slots more than are free, and give them back."""
-        blocks = self.cache._ledger.device[0][0].free + slots
+        blocks = self.cache._store.device[0][0].free + slots
         tokens = run_of(blocks, next(self._strangers), self.plan.tokens_per_block)
         self.open(tokens, tenant=tenant).release()
 
@@ -105,5 +105,5 @@ class Harness:
         return [record.tier.label for record in self.records(tokens)]
 
     def lose(self, tokens, block, group=0):
-        ledger = self.cache._ledger
-        ledger.forget(ledger.trees[group].pages[self.chain(tokens).keys[block]])
+        store = self.cache._store
+        store.forget(store.trees[group].pages[self.chain(tokens).keys[block]])

@@ -54,7 +54,7 @@ def test_snapshots_are_taken_at_the_prompts_last_block_at_the_end_and_where_prom
     assert [cache.matched(each) for each in (shared, first[:17], [*first, 1])] == [0, 16, 19]
     cache.store(shared + run_of(2, 200))
     assert cache.matched(shared + run_of(2, 300)) == 8
-    assert cache.cache._ledger.trees[1].pages[cache.chain(first).keys[3]].priority == 80
+    assert cache.cache._store.trees[1].pages[cache.chain(first).keys[3]].priority == 80
 
 
 def test_an_optional_group_never_shortens_a_match():

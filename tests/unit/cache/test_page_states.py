@@ -2,7 +2,7 @@ import ast
 from pathlib import Path
 
 import kvcache
-from kvcache.state.page_store import Ledger
+from kvcache.state.page_store import PageStore
 
 STATE = {"tier", "slot", "disk_slot", "busy", "lost", "published", "partial", "parked", "locks", "key"}
 
@@ -15,4 +15,4 @@ def test_only_the_page_store_changes_a_pages_state():
         if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and node.attr in STATE
         if ast.unparse(node.value) != "self"
     }
-    assert writers == {Ledger.__module__.rpartition(".")[2]}
+    assert writers == {PageStore.__module__.rpartition(".")[2]}

@@ -3,7 +3,7 @@ import pytest
 from kvcache import StateGroup, Tier, WindowGroup, purges
 from kvcache.keys import Owner, Scope, tenant_key
 from kvcache.purges import Purge, PurgeLog
-from kvcache.state.page_store import Ledger
+from kvcache.state.page_store import PageStore
 from tests.unit.cache.harness import FULL, Harness, at, run_of
 
 A, B = b"a" * 16, b"b" * 16
@@ -92,11 +92,13 @@ def test_a_purge_visits_no_page_and_each_step_frees_a_few_as_fast_as_the_disk_de
     harness = Harness(device=1100, disk=1100)
     harness.store(run_of(1000), tenant="a")
     harness.store(run_of(10), tenant="b")
-    cache, storage, forgotten, forget = harness.cache, harness.storage, [], Ledger.forget
+    cache, storage, forgotten, forget = harness.cache, harness.storage, [], PageStore.forget
     cache.flush()
     while cache.busy:
         harness.wait()
-    monkeypatch.setattr(Ledger, "forget", lambda ledger, page: forgotten.append(page) or forget(ledger, page))
+    monkeypatch.setattr(
+        PageStore, "forget", lambda store, page: forgotten.append(page) or forget(store, page)
+    )
     storage.lags = True
     assert (cache.forget(Scope.of("a")), forgotten) == (1000, [])
     for _ in range(3):

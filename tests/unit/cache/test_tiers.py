@@ -66,7 +66,7 @@ def test_a_failed_offload_changes_nothing_in_any_pool():
         cache.store(prompt, at(priority))
 
     def state():
-        pages = (page for tree in cache.cache._ledger.trees for page in tree.pages.values())
+        pages = (page for tree in cache.cache._store.trees for page in tree.pages.values())
         return cache.cache.usage(), {
             page: (page.tier, page.slot, page.priority, page.stamp) for page in pages
         }

@@ -2,10 +2,10 @@ import pytest
 
 from actors.requests import CacheReport, GenerateRequest, ModelInfo, UnavailableError, Update
 from actors.serve.coalescing import coalesced
-from actors.serve.replica import Greeting
+from actors.serve.replica import ReplicaInfo
 from cluster.ingress.failover import Progress
 
-REPLICA = Greeting(ModelInfo("", 16, (), 9, 100, frozenset(), {}), 1, 1, "model", None)
+REPLICA = ReplicaInfo(ModelInfo("", 16, (), 9, 100, frozenset(), {}), 1, 1, "model", None)
 
 
 def report(replica):

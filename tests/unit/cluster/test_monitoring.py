@@ -7,10 +7,10 @@ from prometheus_client.parser import text_string_to_metric_families
 from starlette.responses import Response
 
 from actors.requests import CachePolicy, CacheReport, GenerateRequest, Update
-from actors.serve.meter import Meter, Reading, Ticket, Totals
+from actors.serve.meter import Meter, ReplicaMetrics, Ticket, Totals
 from cluster.monitoring.metrics import exposition
 from cluster.monitoring.request_ids import RequestIds
-from kvcache.manager import Census
+from kvcache.manager import CacheStats
 from router.status import ReplicaStatus, Speeds, TierUsage
 
 REQUEST = GenerateRequest([1] * 100, 8, cache=CachePolicy(tenant="a"))
@@ -19,7 +19,7 @@ FIRST = Update([5], report=CacheReport("r", {"device": 32, "peer": 16}, "new"))
 
 def samples(totals, model="model"):
     status = ReplicaStatus(1, 2, 1, 0, 8, {"device": TierUsage(100, 50, 30)}, Speeds(0.1, 100), {"drops": 7})
-    reading = Reading("r", status, Census({"device": {35: 30}}, {"device": {"a": 50}}), totals)
+    reading = ReplicaMetrics("r", status, CacheStats({"device": {35: 30}}, {"device": {"a": 50}}), totals)
     families = text_string_to_metric_families(exposition(model, [reading]).decode())
     found = {}
     for name, labels, value, *_ in (sample for family in families for sample in family.samples):

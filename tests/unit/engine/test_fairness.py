@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from actors.engine.budget import context_per_cost, max_min
 from actors.engine.fairness import TURN_STEPS
-from actors.engine.scheduler import Limits, Scheduler
+from actors.engine.scheduler import Scheduler, SchedulerLimits
 from actors.requests import BeamRequest, CachePolicy, ScoreRequest, TokenLogprob
 from actors.step import SpanResult
 from kvcache import KvCacheConfig, LayerGroup, WindowGroup, plan_memory
@@ -26,7 +26,7 @@ class Replica(Rig):
 
     def __init__(self, overlaps, budget=64, queue=64, context_per_cost=4096, **settings):
         super().__init__(budget=budget, **{"seq_len": 4000, "max_gpu_total_bytes": 8000 * SLOT} | settings)
-        self.scheduler = Scheduler(self.cache, Limits(budget, queue, True, context_per_cost), "rig")
+        self.scheduler = Scheduler(self.cache, SchedulerLimits(budget, queue, True, context_per_cost), "rig")
         self.overlaps, self.ahead, self.steps_ahead = overlaps, None, 0
 
     def step(self):
@@ -41,7 +41,7 @@ class Replica(Rig):
         """The tokens that each job computed in them."""
         tokens = Counter()
         for batch in filter(None, (self.step() for _ in range(steps))):
-            for job, _, count in batch.pieces:
+            for job, _, count in batch.scheduled:
                 tokens[job] += count
         return tokens
 
@@ -368,6 +368,6 @@ def test_many_forks_of_a_long_prompt_start_a_few_in_each_step(replica):
     rig = replica(budget=8192, batch=12, seq_len=30_000, max_gpu_total_bytes=30_000 * SLOT)
     rig.steps_until(rig.submit(words(25_000), cache=HOG))
     choices(rig, 12, prompt=25_000)
-    assert all(len(rig.step().pieces) <= most for most in (3, 6, 9))
+    assert all(len(rig.step().scheduled) <= most for most in (3, 6, 9))
     rig.run(9)
     assert rig.seats() == {"hog": 12}

@@ -5,7 +5,7 @@ from collections import defaultdict
 import pytest
 
 from actors.engine.intake import Intake
-from actors.engine.scheduler import Limits, Scheduler
+from actors.engine.scheduler import Scheduler, SchedulerLimits
 from actors.requests import (
     BeamRequest,
     CachePolicy,
@@ -45,7 +45,7 @@ class Rig:
         self.cache = KvCacheManager(plan, config, storage, connector=self.connector)
         self.intake = Intake(self.cache, "model", 10**6, budget)
         self.purges = PurgeLog()
-        self.scheduler = Scheduler(self.cache, Limits(budget, queue), "rig", self.purges)
+        self.scheduler = Scheduler(self.cache, SchedulerLimits(budget, queue), "rig", self.purges)
         self.model = PagedModel(plan, storage)
         self.tokens = defaultdict(list)
 
@@ -88,7 +88,7 @@ def test_a_long_prompt_is_chunked_beside_those_that_decode():
     rig.submit(words(3), 20)
     rig.step()
     rig.submit(words(40, 100))
-    assert [[piece.tokens for piece in rig.step().pieces] for _ in range(4)] == [
+    assert [[entry.tokens for entry in rig.step().scheduled] for _ in range(4)] == [
         [1, 15],
         [1, 15],
         [1, 10],
@@ -131,7 +131,7 @@ def test_a_waiting_requests_pages_are_raised_before_its_turn_and_reported_where_
     waiting = rig.submit(words(9), 1)
     for _ in range(9):
         rig.step()
-    assert [record.tier for record in rig.cache.lookup(waiting.strands[0].chain.keys)] == [Tier.DEVICE] * 2
+    assert [record.tier for record in rig.cache.lookup(waiting.seqs[0].chain.keys)] == [Tier.DEVICE] * 2
     assert rig.finish(waiting)[0].report.hit_tokens["host"] == 8
 
 
@@ -142,7 +142,7 @@ def test_a_whole_batch_crosses_a_block_boundary_on_the_least_quota():
         Rig(groups, max_gpu_total_bytes=0, **shape)
     rig = Rig(groups, max_gpu_total_bytes=refusal.value.minimum_bytes, **shape)
     rig.model.run = lambda batch: (
-        [type("Result", (), {"token": 1, "logprob": None, "error": None})] * len(batch.pieces)
+        [type("Result", (), {"token": 1, "logprob": None, "error": None})] * len(batch.scheduled)
     )
     jobs = rig.finish(*(rig.submit(words(127, 200 * n), 3) for n in range(64)))
     assert [job.update.tokens for job in jobs] == [[1] * 3] * 64

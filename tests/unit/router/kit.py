@@ -2,7 +2,7 @@
 
 from kvcache import Chain, Tier, namespace_key
 from router.index.mirror import Mirror
-from router.index.records import Member, Position, pack_move, page_id
+from router.index.records import IndexedReplica, Position, pack_move, page_id
 from router.layout import PageLayout
 from router.policy import Candidates, Router
 from tests.sim.cluster_parts import status
@@ -26,7 +26,9 @@ class Ingress:
     def hear(self, age_s=0.0, **statuses):
         self.statuses |= statuses
         members = [
-            Member(name, Position("", 0), b"" if name in self.mirror.replicas else None, each.encode(), age_s)
+            IndexedReplica(
+                name, Position("", 0), b"" if name in self.mirror.replicas else None, each.encode(), age_s
+            )
             for name, each in self.statuses.items()
         ]
         for member in self.mirror.update(members, self.now):
