@@ -113,7 +113,7 @@ class Engine:
     def prefetch(
         self, prompt: Text | Messages, *, tier: Literal["device", "host"] = "device", **options: Any
     ) -> int:
-        """Start raising those blocks to `tier`, without claiming them. Returns how many there are."""
+        """Start promoting those blocks to `tier`, without claiming them. Returns how many there are."""
         if tier not in ("device", "host"):
             raise InvalidRequestError("tier", "must be 'device' or 'host'")
         keys = self._keys(prompt, options)

@@ -28,7 +28,7 @@ _Model = Annotated[str | None, typer.Argument(help="A hub name or a folder.", sh
 _Config = Annotated[Path | None, typer.Option(metavar="FILE", help="A YAML file of settings. Flags beat it.")]
 _Replicas = Annotated[int | None, typer.Option(metavar="N", help="How many engines to run.")]
 _TensorRanks = Annotated[int | None, typer.Option(metavar="N", help="Split each replica's heads N ways.")]
-_ContextRanks = Annotated[int | None, typer.Option(metavar="N", help="Deal each sequence's blocks N ways.")]
+_ContextRanks = Annotated[int | None, typer.Option(metavar="N", help="Shard each sequence's blocks N ways.")]
 _Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
 
 

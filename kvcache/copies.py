@@ -17,7 +17,7 @@ class PageHeader(NamedTuple):
     parent: Key
     owner: Owner
     retention: Retention
-    public: bool = True  # False for a suspended request's own page, which means nothing after a restart.
+    public: bool = True  # `Page.announced`. A suspended request's own page means nothing after a restart.
     shard: int = 0
 
 

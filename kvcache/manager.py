@@ -112,7 +112,7 @@ class KvCacheManager:
 
     @property
     def busy(self) -> bool:
-        """Whether `advance` has copies, errands or purges to finish."""
+        """Whether `advance` has copies, tasks or purges to finish."""
         return self._tracker.busy or bool(self._tasks) or self._sweeper.busy
 
     @property
@@ -195,7 +195,7 @@ class KvCacheManager:
         return [self._record(max(pages, key=lambda page: page.tier or 0)) for pages in held if pages]
 
     def prefetch(self, keys: Sequence[Key], tier: Tier = Tier.DEVICE) -> int:
-        """Start raising the leading blocks, without claiming them. Returns how many blocks are held."""
+        """Start promoting the leading blocks, without claiming them. Returns how many blocks are held."""
         hit = self._match_keys(keys)
         tier = max(each for each in self.plan.tiers if each <= tier)
         self._tasks.add(self._tasks.prefetch(matching.pages_of(hit), tier))
@@ -293,7 +293,7 @@ class KvCacheManager:
         store = self._store
         assert store.storage is not None
         stamped = [(header, next(store.stamps)) for header in headers]
-        # If the quota has shrunk, the dearest and newest are the ones to keep.
+        # If the quota has shrunk, keep the highest priorities, and of those the newest.
         for header, stamp in sorted(
             stamped, key=lambda each: (each[0].retention.priority, each[1]), reverse=True
         ):

@@ -172,7 +172,7 @@ def plan_memory(
     A limit that is None is fitted to the quota, up to `longest_seq_len` or `largest_batch_size`.
     `free_device_bytes` is for a GPU. `spare_host_bytes` is the host tier's size if `config` gives none.
     `scratch_slots` of each device pool count against a quota in bytes, and are never handed out.
-    With `shards`, a sequence's blocks are dealt round-robin over so many equal parts of every pool.
+    With `shards`, a sequence's blocks are sharded round-robin over so many equal parts of every pool.
     If the device tier spans `devices`, `max_gpu_total_bytes`, `free_device_bytes` and the error are of each.
     """
     if all(group.optional for group in groups):
@@ -180,7 +180,7 @@ def plan_memory(
     if min(shards, devices) < 1:
         raise ValueError("shards and devices must be at least 1")
     if shards > 1 and any(group.recurrent for group in groups):
-        raise ValueError("a recurrent state has no blocks to deal over shards")
+        raise ValueError("a recurrent state has no blocks to shard")
     pools, notes = _Pools(groups, config, shards), []
     scratch_bytes = scratch_slots * sum(pools.sizes)
 

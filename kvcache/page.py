@@ -19,7 +19,7 @@ class Busy(Enum):
 
 
 class PageState(Enum):
-    """Only `Ledger` takes a page from one to another. docs/architecture.md has the diagram."""
+    """Only `PageStore` takes a page from one to another. docs/architecture.md has the diagram."""
 
     EMPTY = "empty"  # It has no slot: it is new, or has been freed.
     RUNNING = "running"  # A running lease needs it on the device.
@@ -145,7 +145,7 @@ class Page:
 
     @property
     def standing(self) -> int:
-        """Where an idle page stands in the eviction order. The lowest leaves first."""
+        """The priority by which an idle page is evicted: its effective one, or above all if suspended."""
         return SUSPENDED_PRIORITY if self.refs else self.effective
 
     @property

@@ -10,7 +10,7 @@ from kvcache.keys import Key
 from router.index.mirror import ReplicaView
 
 _INDEX_LAG_S = 1.0  # A status sent this long after a request ended comes with all of the request's pages.
-_TRANSIT_S = 0.1  # The most that a request or a status is taken to be under way.
+_TRANSIT_S = 0.1  # The most that a request or a status is taken to be in flight.
 _MAX_ENDED = 4096
 _MAX_PROMISED_BLOCKS = 1 << 16
 

@@ -1,4 +1,4 @@
-"""Ranks replicas for a request by the seconds that it is expected to wait for its first token."""
+"""Orders replicas for a request by the seconds that it is expected to wait for its first token."""
 
 from collections import OrderedDict
 from collections.abc import Collection, Sequence
@@ -112,7 +112,7 @@ class Router:
         store: bool = True,
         hint: bytes | None = None,
     ) -> Route:
-        """Rank the replicas, and book the request on the first.
+        """Order the replicas, and book the request on the first.
 
         `store` is whether the request leaves its pages behind. Requests with the same `hint` have the same
         home, at every ingress, unless their prompt has one already.
@@ -171,7 +171,7 @@ class Router:
             self._decode_s += (now - booking.first_token_at - self._decode_s) / _DECODE_SAMPLES
 
     def fail(self, route: Route, now: float) -> None:
-        """The request's replica has failed. It ranks last until it is heard from again."""
+        """The request's replica has failed. It comes last until it is heard from again."""
         if route._booking is not None and route._booking.ended_at == inf:
             self._suspects[route._booking.replica] = now
         self.finish(route, now)

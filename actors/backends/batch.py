@@ -46,7 +46,7 @@ class SlotTable:
 class ForwardBatch:
     """A row is one new token. It sees the offsets [0, shared_end) and [own_start, offset] of its sequence.
 
-    Where blocks are dealt, offsets count only the tokens that lie on this rank, so the same rule holds. A
+    Where blocks are sharded, offsets count only the tokens that lie on this rank, so the same rule holds. A
     token that lies elsewhere has the offset of the last one before it, or -1, and may see nothing here.
     """
 
@@ -59,7 +59,7 @@ class ForwardBatch:
     offsets: Ints
     positions: Ints  # For RoPE.
     shared_ends: Ints
-    stored: Ints | None  # The rows whose blocks lie on this rank, if blocks are dealt.
+    stored: Ints | None  # The rows whose blocks lie on this rank, if blocks are sharded.
 
     @property
     def only_decodes(self) -> bool:

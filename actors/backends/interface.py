@@ -82,7 +82,7 @@ class Backend(Protocol):
         """Write the keys and values to their pages, then attend. `layer` counts within the group."""
 
     def attend_part(self, qkv: Tensor, group: int, layer: int) -> tuple[Tensor, Tensor]:
-        """The same for a batch whose blocks are dealt, with the log-sum-exp of the scores as float32
+        """The same for a batch whose blocks are sharded, with the log-sum-exp of the scores as float32
         [rows, heads]. A row that sees no key here gets zeros and minus infinity."""
 
     def mix(self, projected: Tensor, mixer: Mixer, group: int, layer: int) -> Tensor:

@@ -49,7 +49,7 @@ class Mesh:
         """Start letting go of the groups. NCCL's kernels would wait forever for a rank that has gone.
 
         Each is left to a thread of its own, since NCCL's abort can wait for another group's kernels or for
-        graphs to be freed, and gloo's destructor waits for the operation under way.
+        graphs to be freed, and gloo's destructor waits for the operation in flight.
         """
         groups, self._all, self._context = {self._all, self._context} - {None}, None, None
         threads = [

@@ -16,7 +16,7 @@ def even_part(whole: range, index: int, parts: int) -> range:
 
 
 class ContextShard(NamedTuple):
-    """Of each sequence this rank holds every block g with g % shards == shard. Slots are dealt likewise."""
+    """Of each sequence this rank holds every block g with g % shards == shard. Slots are sharded likewise."""
 
     shard: int = 0
     shards: int = 1

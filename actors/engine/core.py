@@ -89,7 +89,7 @@ class EngineCore:
     async def ask(self, call: Callable[[KvCacheManager], Result]) -> Result: ...
 
     async def ask(self, call: Callable[[KvCacheManager], Any]) -> Any:
-        """Call the cache between two steps. If that starts an errand, wait for the errand's result."""
+        """Call the cache between two steps. If that starts a task, wait for the task's result."""
         return await asyncio.wrap_future(self._loop.call(lambda: call(self._parts.cache)))
 
     def check_health(self) -> None:

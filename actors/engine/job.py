@@ -50,7 +50,7 @@ class Job(ABC):
         return any(seq.lease and seq.lease.running for seq in self.seqs)
 
     def due(self) -> list[Sequence]:
-        """The strands to compute now. None is computed in an earlier step than one before it."""
+        """The sequences to compute now. None is computed in an earlier step than one before it."""
         return self.seqs
 
     @abstractmethod
@@ -58,14 +58,14 @@ class Job(ABC):
 
     @abstractmethod
     def apply(self, seq: Sequence, span: Span, result: SpanResult) -> None:
-        """Take in a computed span, which the strand has already committed."""
+        """Take in a computed span, which the sequence has already committed."""
 
     def tokens_ahead(self, seq: Sequence) -> int | None:
-        """How many tokens could follow the step that is under way. None if that takes its results."""
+        """How many tokens could follow the step that is in flight. None if that takes its results."""
         return None
 
     def make_do(self, seq: Sequence) -> bool:
-        """Whether the job can get on in this step though this strand finds no room."""
+        """Whether the job can get on in this step though this sequence finds no room."""
         return False
 
     def shrink(self) -> bool:

@@ -26,7 +26,7 @@ _REPORT_S = 0.02
 
 
 class _Flight(NamedTuple):
-    """A step that is under way."""
+    """A step that is in flight."""
 
     batch: SchedulerOutput
     started: float
@@ -90,7 +90,7 @@ class EngineLoop:
         self._awake.set()
 
     def call(self, function: Callable[[], Any]) -> Future[Any]:
-        """Run a function on the engine's thread. For an errand, the future gets the errand's result."""
+        """Run a function on the engine's thread. For a task, the future gets the task's result."""
         future: Future[Any] = Future()
 
         def run() -> None:

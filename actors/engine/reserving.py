@@ -140,7 +140,7 @@ class Reserver:
 
 
 def _expected(seq: Sequence) -> int:
-    """The tokens that a strand can compute in one step, counting a fork as made."""
+    """The tokens that a sequence can compute in one step, counting a fork as made."""
     if seq.lease is not None:
         return seq.lease.next_stop(seq.goal) - seq.computed
     return max(1, seq.goal - seq.origin[1]) if seq.origin else seq.behind

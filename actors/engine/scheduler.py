@@ -1,4 +1,4 @@
-"""Which tokens each step computes. It deals in integers: no tensor, thread or clock comes near it."""
+"""Which tokens each step computes. It uses no tensor, thread or clock."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from kvcache import KvCacheManager
 from kvcache.keys import Scope
 from kvcache.purges import PurgeLog
 
-_PREFETCHED = 4  # How many waiting jobs have their pages raised ahead of their turn.
+_PREFETCHED = 4  # How many waiting jobs have their pages promoted ahead of their turn.
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +32,7 @@ class Scheduler:
     """During its turn, a tenant's oldest job can take the room of all others, so every tenant gets on.
 
     The owner calls `plan`, runs the step, calls `apply` or `fail`, and drains `changed`. While one step
-    is under way it may `plan_ahead` the next. It ends steps in their order, and all before the next `plan`.
+    is in flight it may `plan_ahead` the next. It ends steps in their order, and all before the next `plan`.
     """
 
     def __init__(
@@ -104,7 +104,7 @@ class Scheduler:
         return self._batch(scheduled)
 
     def plan_ahead(self, batch: SchedulerOutput) -> SchedulerOutput | None:
-        """The step after `batch`, which is the only one under way. None if it has to wait for the results.
+        """The step after `batch`, which is the only one in flight. None if it has to wait for the results.
 
         It takes every decoding job or none, since one that sat out alternate steps would run at half speed.
         It preempts nobody, so a lack of room, and a tenant's claim on another, are left to `plan` too.
@@ -220,7 +220,7 @@ class Scheduler:
                 scheduled.append(ScheduledSequence(job, seq, count))
                 grant -= count
             else:
-                grant = 0  # The strands behind it must not overtake it.
+                grant = 0  # The sequences behind it must not overtake it.
         return scheduled
 
     def _make_room(self, job: Job) -> bool:

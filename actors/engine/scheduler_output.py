@@ -16,7 +16,7 @@ class ScheduledSequence(NamedTuple):
 
 class SchedulerOutput(NamedTuple):
     scheduled: list[ScheduledSequence]
-    leases: list[Lease]  # A strand may give up its own before the step ends.
+    leases: list[Lease]  # A sequence may give up its own before the step ends.
     step: Step
     tokens: int
 
@@ -40,7 +40,7 @@ class Ahead(NamedTuple):
 
 
 def schedule_ahead(batch: SchedulerOutput, running: list[Job]) -> Ahead | None:
-    """How the running jobs go on behind a step that is under way, or None unless all of them can."""
+    """How the running jobs go on behind a step that is in flight, or None unless all of them can."""
     scheduled: list[ScheduledSequence] = []
     sources, lacking = {}, {}
     for index, (entry, lease) in enumerate(zip(batch.scheduled, batch.leases, strict=True)):

@@ -27,7 +27,7 @@ class _Scoring(Job):
         # The next to be scored is last.
         self._todo = [index for index in reversed(range(len(request.items))) if self._size(index)]
         self.item_tokens = sum(map(self._size, self._todo))
-        self._scored_tokens = 0  # Of the items that no strand holds any more.
+        self._scored_tokens = 0  # Of the items that no sequence holds any more.
 
     @property
     def progress(self) -> int:

@@ -37,7 +37,9 @@ class Sequence:
         self.in_flight = 0  # Tokens after those, in steps that have been planned and not applied.
         self.lease: Lease | None = None
         self.max_hit: int | None = None
-        self.origin: tuple[Sequence, int] | None = None  # A strand with the same first tokens, and how many.
+        self.origin: tuple[Sequence, int] | None = (
+            None  # A sequence with the same first tokens, and how many.
+        )
         self.order: int | None = None  # Kept between leases, so that starting over is no new claim.
 
     @property
@@ -56,7 +58,7 @@ class Sequence:
         self.computed, self.goal = min(self.computed, self._chained), len(self.tokens)
 
     def branch(self, tokens: abc.Sequence[int], policy: CachePolicy) -> "Sequence":
-        """A strand that goes on from all of this one's tokens with others."""
+        """A sequence that goes on from all of this one's tokens with others."""
         chain = self.chain.copy()
         chain.extend(tokens)
         child = Sequence(chain, [*self.tokens, *tokens], self.prompt_tokens, policy)

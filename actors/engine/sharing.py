@@ -30,7 +30,7 @@ class Computing:
             self._keys.update(seq.chain.keys[max(0, seq.computed // size - 1) : seq.prompt_tokens // size])
 
     def still_awaited(self, job: Job) -> bool:
-        """Whether to wait without even looking at the cache. Points a sibling at the strand to fork."""
+        """Whether to wait without even looking at the cache. Points a sibling at the sequence to fork."""
         seq = job.seqs[0]
         if job.family is not None and (leader := self._families.get(job.family)) and seq.max_hit is None:
             if self._recurrent:  # The leader's state moves on at its own pace, so wait for its snapshot.

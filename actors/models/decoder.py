@@ -1,4 +1,4 @@
-"""The tuned architectures: one decoder, put together from a checkpoint's tensors as its variation says."""
+"""The tuned architectures: one decoder, put together from a checkpoint's tensors as its spec says."""
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple

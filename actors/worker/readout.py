@@ -32,7 +32,7 @@ class _HostDraws:
 
 
 class StepReadout(NamedTuple):
-    """What was read from a batch, whose draws may still be under way. Spans go by their places in it."""
+    """What was read from a batch, whose draws may still be in flight. Spans go by their places in it."""
 
     spans: int
     drawing: list[int]

@@ -121,7 +121,7 @@ class ModelRunner:
             for step in largest_steps(self.layout, max_num_tokens, max_batch_size):
                 self.run(step)
         except (torch.OutOfMemoryError, UnavailableError) as error:
-            if "OutOfMemoryError" not in repr(error):  # A crew names the error of the rank that failed.
+            if "OutOfMemoryError" not in repr(error):  # An executor names the error of the rank that failed.
                 raise
             raise ModelError(
                 f"a step of {max_num_tokens} tokens does not fit the GPU; lower max_num_tokens"

@@ -52,7 +52,7 @@ async def lookup(call: Call, body: LookupBody) -> Response:
 
 
 async def prefetch(call: Call, body: PrefetchBody) -> Response:
-    """Start raising the cached blocks of a prompt to a faster tier, without claiming them."""
+    """Start promoting the cached blocks of a prompt to a faster tier, without claiming them."""
     tokens, policy = await _cacheable(call, body)
     held = await call.served.service.prefetch(tokens, policy, Tier[body.tier.upper()])
     replicas = [{"id": name, "blocks": blocks} for name, blocks in held.items() if blocks]

@@ -27,7 +27,7 @@ class ClusterService(TokenService, Protocol):
         """The leading whole blocks held, by replica id, for the replicas that hold any."""
 
     async def prefetch(self, tokens: list[int], policy: CachePolicy, tier: Tier) -> dict[str, int]:
-        """Start raising those blocks to `tier`. Returns how many are held, by replica id."""
+        """Start promoting those blocks to `tier`. Returns how many are held, by replica id."""
 
     async def purge(self, scope: Scope) -> dict[str, int]:
         """Forget a scope's pages everywhere. Returns how many, by the replicas that have already done so."""

@@ -84,7 +84,7 @@ SERIES = (
     _Series(Gauge, "saltern:tenant_slots", "Slots that a tenant's pages take.",
             lambda r: _flat(r.stats.by_tenant), ("tier", "tenant")),
     _engine("saltern:offloads", "Pages moved to a colder tier."),
-    _engine("saltern:loads", "Pages raised from a colder tier."),
+    _engine("saltern:loads", "Pages promoted from a colder tier."),
     _engine("saltern:drops", "Pages evicted from the cache."),
     _engine("saltern:peer_fetches", "Fetches of pages from another replica."),
     _engine("saltern:peer_fetch_errors", "Fetches that failed, and were computed instead."),

@@ -9,7 +9,7 @@ from kvcache.page import Cohort, Page
 _SLACK = 256
 _UNSORTED = -1  # The lane of pages that have no cohort to go by.
 
-# Only pages with a (rank, stamp) below this may be displaced.
+# Only pages with a (standing, stamp) below this may be displaced.
 Ceiling = tuple[float, float]
 ANY_PAGE: Ceiling = (inf, inf)
 
@@ -17,9 +17,9 @@ Appraisal = Callable[[Cohort], float]
 
 
 class EvictionQueue:
-    """The lowest rank first, and within a rank the least recently released.
+    """The lowest standing first, and within a standing the least recently released.
 
-    Nothing is removed when a page is used again or changes rank. Its entry goes stale and is skipped, and
+    Nothing is removed when a page is used again or changes standing. Its entry goes stale and is skipped, and
     its pool pushes it anew whenever it may have become the next to leave.
     """
 
@@ -35,7 +35,7 @@ class EvictionQueue:
             self._sweep_at = 2 * len(self._heap) + _SLACK
 
     def peek(self, ceiling: Ceiling = ANY_PAGE) -> Page | None:
-        """The next page to leave, of those whose rank and stamp are below `ceiling`."""
+        """The next page to leave, of those whose standing and stamp are below `ceiling`."""
         while self._heap and not self._current(self._heap[0]):
             heapq.heappop(self._heap)
         return self._heap[0][2] if self._heap and self._heap[0][:2] < ceiling else None
@@ -46,7 +46,7 @@ class EvictionQueue:
 
 
 class AdaptiveQueue:
-    """The lowest rank first, and within a rank the fewest expected hits per second of residence.
+    """The lowest standing first, and within a standing the fewest expected hits per second of residence.
 
     Each kind of page waits in a lane of its own, oldest first, and only the lanes' heads are compared.
     Equal values, as there are before anything has been learnt, leave in the order of `EvictionQueue`.
@@ -56,7 +56,7 @@ class AdaptiveQueue:
         self._evictable = evictable
         self._appraise = appraise
         self._lanes: dict[int, EvictionQueue] = {}
-        # The lane and the cohort last chosen, with its rank. Its other pages follow without a comparison.
+        # The lane and the cohort last chosen, with its standing. Its other pages follow without a comparison.
         self._leaving: tuple[int, Cohort, int] | None = None
 
     def push(self, page: Page) -> None:
@@ -68,7 +68,7 @@ class AdaptiveQueue:
             self._leaving = None
 
     def peek(self, ceiling: Ceiling = ANY_PAGE) -> Page | None:
-        """The next page to leave, of those whose rank and stamp are below `ceiling`."""
+        """The next page to leave, of those whose standing and stamp are below `ceiling`."""
         if self._leaving:
             page = self._lanes[self._leaving[0]].peek(ceiling)
             if page and (page.cohort, page.standing) == self._leaving[1:]:

@@ -17,7 +17,7 @@ from kvcache.storage.pagefile import DamagedPageError, FileHead
 from kvcache.storage.purge_marks import PurgeMarks
 
 _SWEEPS_PER_FILL = 16
-_RETRY_S = 10.0  # A folder that is full of dearer pages is not counted again for every cheap one.
+_RETRY_S = 10.0  # A folder that is full of higher priorities is not counted again for every lower one.
 _ABANDONED_S = 600.0  # A half-written file this old has lost its writer.
 
 

@@ -1,4 +1,4 @@
-"""Raising pages to a faster tier, and finding slots for new ones."""
+"""Promoting pages to a faster tier, and finding slots for new ones."""
 
 from collections import Counter
 from collections.abc import Iterable

@@ -118,7 +118,7 @@ class Offloader:
 
     def _choose(self, pool: Pool, slots: int, ceiling: Ceiling, demand: Demand) -> list[Page]:
         victims: list[Page] = []
-        # Wait for a page that is being read rather than take a dearer one in its place.
+        # Wait for a page that is being read rather than evict one of a higher priority.
         while len(victims) < slots and (page := pool.next_to_leave(ceiling, demand)) and not page.busy:
             self._store.begin_move(page)
             victims.append(page)

@@ -1,6 +1,6 @@
 """Work that no running request waits on in its step: prefetching, trading pages with peers, flushing.
 
-Each errand is a generator that the cache resumes whenever time advances, and that yields while it waits.
+Each task is a generator that the cache resumes whenever time advances, and that yields while it waits.
 """
 
 from collections import Counter
@@ -28,7 +28,7 @@ from kvcache.transfer.tracker import Move, TransferTracker
 MAX_TASKS = 256
 MAX_BUNDLE_BYTES = 256 << 20
 _FLUSH_BYTES = 32 << 20
-_PATIENCE_S = 1.0  # How long an errand stands back for running requests that are waiting for slots.
+_PATIENCE_S = 1.0  # How long a task stands back for running requests that are waiting for slots.
 
 Result = TypeVar("Result")
 Steps = Generator[None, None, Result]
@@ -38,7 +38,7 @@ Fill = Callable[[list[PageHeader], list[Page]], Steps[list[Retention | None]]]
 
 @dataclass(slots=True)
 class Task(Generic[Result]):
-    """`result` is None if there were too many errands to take this one."""
+    """`result` is None if there were too many tasks to take this one."""
 
     done: bool = False
     result: Result | None = None
@@ -102,7 +102,7 @@ class TaskRunner:
         self._open = [resume for resume in self._open if resume()]
 
     def prefetch(self, pages: list[Page], tier: Tier) -> Steps[None]:
-        """Raise pages at the cost of older ones that are no dearer, and never of a running request."""
+        """Promote pages, evicting older ones of the same or a lower priority, but none in use."""
         ceiling = self._shield(pages, min((page.effective for page in pages), default=0))
         deadline = self._store.now + _PATIENCE_S
         while pages := [p for p in pages if p.published and not p.purged and p.tier and p.tier > tier]:
@@ -183,7 +183,7 @@ class TaskRunner:
                 return
 
     def flush(self) -> Steps[None]:
-        """Copy what is worth keeping to disk, the dearest first, so that a deadline costs the least."""
+        """Copy what is worth keeping to disk, highest priority first, so that a deadline costs the least."""
         while self._tracker.busy:
             yield
         pages = [

@@ -62,7 +62,7 @@ def _audit_pool(pool, pages, settled):
     if pool.shares:
         assert pool.shares.held == Counter(page.owner.tenant for page in held)
         leaves = [page for page in leaves if page.owner.tenant == first.owner.tenant]
-    assert all(first.standing <= page.standing for page in leaves), "a dearer page would leave first"
+    assert all(first.standing <= page.standing for page in leaves), "a higher priority would leave first"
 
 
 def _audit_tree(tree):

@@ -10,7 +10,7 @@ from kvcache.sequence.matching import pages_of
 
 
 class FakeRecords:
-    """The two records of a disk. A write takes turns and may fail, and a crash loses those under way."""
+    """The two records of a disk. A write takes turns and may fail, and a crash loses those in flight."""
 
     def __init__(self, storage, rng):
         self.storage, self.rng = storage, rng

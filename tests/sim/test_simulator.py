@@ -34,7 +34,7 @@ def test_every_answer_is_the_oracles_and_the_rare_paths_run():
     assert [path for path in RARE_PATHS if not seen[path]] == []
 
 
-def test_all_of_that_holds_with_blocks_dealt_over_shards():
+def test_all_of_that_holds_with_blocks_spread_over_shards():
     seen = simulate(range(60), shards=2) + simulate(range(60, 120), shards=3)
     assert {path for path in RARE_PATHS if not seen[path]} <= {"disk to host"}  # That one takes more seeds.
 

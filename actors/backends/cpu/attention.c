@@ -171,7 +171,7 @@ static void gather_queries(const struct work *work, const struct op *op, struct 
     }
 }
 
-// Only where blocks are dealt over ranks can a query see no key. Its output is then made zero.
+// Only where blocks are sharded over ranks can a query see no key. Its output is then made zero.
 static void report_log_sums(const struct work *work, const struct op *op, struct tile tile, int head) {
     int dim = work->dim;
     for (int query = 0; query < tile.queries; query++) {

@@ -1,4 +1,4 @@
-"""Blocks that are dealt round-robin over the ranks of context parallelism."""
+"""Blocks that are sharded round-robin over the ranks of context parallelism."""
 
 import pytest
 
