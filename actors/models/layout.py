@@ -42,7 +42,7 @@ class ModelLayout:
 
     @property
     def uses_graphs(self) -> bool:
-        """transformers' own code, the Mamba mixer and sharded blocks need the host, so no graph holds them."""
+        """transformers' own code, the Mamba mixer and context ranks need the host, so no graph holds them."""
         tuned = self.architecture.spec is not None
         return self.on_gpu and tuned and not self.rank_groups.recurrent and self.sharding.context == 1
 
