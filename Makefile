@@ -7,15 +7,41 @@ comma := ,
 
 export PATH := $(PATH):$(CURDIR)/$(TOOLS)/bin
 
-.PHONY: serve install test test-gpu lint tools schema
+.PHONY: serve install test test-all test-gpu lint redis tools schema
 
 serve: $(VENV)/.runtime
 	@exec $(BIN)/saltern serve $(ARGS)
 
 install: $(VENV)/.development
 
-test: install tools
-	$(BIN)/pytest $(ARGS)
+# The tests come in parts, the longest first. Each is a run of its own, so that no cluster idles beside later tests.
+SERVER := tests/server/test_
+model := tests/model
+sim := tests/sim
+api := $(wildcard $(SERVER)api_[acs]*.py) $(SERVER)dispatcher.py
+quick = tests $(addprefix --ignore=,$(model) $(sim) tests/server tests/helm)
+EVERYDAY := model quick api sim
+
+availability := $(SERVER)availability.py
+nodes := $(SERVER)nodes.py
+deploy := $(SERVER)deploy.py
+load := $(wildcard $(SERVER)api_l*.py) $(SERVER)overload.py $(SERVER)fairness.py
+tiers := $(SERVER)tiers.py $(SERVER)tenants.py $(SERVER)purges.py
+commands := $(SERVER)cli.py $(SERVER)packaging.py $(SERVER)tutorial.py
+NAMED := availability deploy nodes load tiers commands
+others = tests/server tests/helm $(addprefix --ignore=,$(foreach part,api $(NAMED),$($(part))))
+
+# Two at a time. Each prints when it ends, and one that fails stops no other.
+run-parts = $(MAKE) --no-print-directory --keep-going --output-sync -j2 $(addprefix part-,$(1))
+
+part-%:
+	$(BIN)/pytest -p no:cacheprovider $($*)
+
+test: install redis
+	$(if $(ARGS),$(BIN)/pytest $(ARGS),+@$(call run-parts,$(EVERYDAY)))
+
+test-all: install tools
+	+@$(call run-parts,$(EVERYDAY) $(NAMED) others)
 
 # Only these files, since others import Ray. Real weights would need the hub.
 GPU_TESTS := $(patsubst %,tests/model/test_%.py,architectures cuda_backend device_sampling graphs logits overlap packing rank_processes)
@@ -33,9 +59,11 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Without any but the first, the tests that need it are skipped.
-tools:
+redis:
 	@.ci/get $(TOOLS) redis-server redis-server redis-server
+
+# Without one of these, the tests that need it are skipped.
+tools: redis
 	-@.ci/get $(TOOLS) chromium chromium -
 	-@.ci/get $(TOOLS) helm - kubernetes-helm
 	-@.ci/get $(TOOLS) kubectl - kubernetes-client

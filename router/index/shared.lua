@@ -1,4 +1,4 @@
--- Runs ahead of every script. router/index/state.py states the same rules; docs/index.md has the keys.
+-- Runs ahead of every script. router/index/state.py states the same rules; docs/cluster-index.md has the keys.
 local prefix, lease_s = KEYS[1], tonumber(ARGV[1])
 local LEASES, RETENTION, SWEEP = prefix .. 'leases', prefix .. 'retention', prefix .. 'sweep'
 local PARTS = {'replica', 'pages', 'holds', 'due', 'sent', 'log'}
