@@ -15,7 +15,8 @@ import pytest
 from cluster.local.processes import end_processes
 from kvcache import Chain, namespace_key
 from kvcache.copies import PageHeader
-from kvcache.keys import Owner
+from kvcache.keys import Owner, Scope
+from kvcache.purges import PurgeLog
 from kvcache.retention import Retention
 from kvcache.storage.files import PageFiles
 from tests.index.stored.make import fixed_model, start
@@ -77,5 +78,6 @@ def test_an_answered_purge_survives_a_kill_of_every_process(start_server, tmp_pa
         assert [cached(client, 0, salt) for salt in ("gone", "kept")] == [0, BLOCKS * BLOCK]
         tokens = prompt(0, 4 * BLOCK + 1)
         assert [client.complete(tokens, cache_salt="gone").cached for _ in range(2)] == [0, 4 * BLOCK]
-        eventually((disk / "0" / "purges").exists, 300)
+        finished, gone = disk / "0" / "purges", Scope(*Owner.of("", "gone"))
+        eventually(lambda: finished.exists() and PurgeLog.decode(finished.read_bytes()).latest(gone), 300)
         assert len(page_files(disk)) == BLOCKS
