@@ -12,6 +12,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from actors.config import EngineConfig
+from actors.engine.core import EngineCore
 from cluster.local.processes import end_processes
 from kvcache import Chain, namespace_key
 from kvcache.copies import PageHeader
@@ -19,7 +21,7 @@ from kvcache.keys import Owner, Scope
 from kvcache.purges import PurgeLog
 from kvcache.retention import Retention
 from kvcache.storage.files import PageFiles
-from tests.index.stored.make import fixed_model, start
+from tests.index.stored.scenario import fixed_model
 from tests.model.storage.rig import page_files
 from tests.server.client import BLOCK, Client, eventually, prompt
 
@@ -42,11 +44,11 @@ def cached(client, seed, salt):
 @pytest.mark.timeout(900)
 def test_an_answered_purge_survives_a_kill_of_every_process(start_server, tmp_path):
     model, disk, seeds = fixed_model(tmp_path / "model"), tmp_path / "disk", range(PAGES // BLOCKS)
-    (engine := start(model, disk)).close()
+    kv_cache = {"max_tokens": 4096, "disk_cache_path": str(disk), "disk_cache_size": "2GiB"}
+    (engine := EngineCore(EngineConfig(model=model, kv_cache=kv_cache))).close()
     files = PageFiles(disk / "0", engine.info.fingerprint, [engine.info.groups[0].page_bytes])
     for seed, salt in [*((seed, "gone") for seed in seeds), (0, "kept")]:
         write_prompt(files, engine.info, seed, salt)
-    kv_cache = {"max_tokens": 4096, "disk_cache_path": str(disk), "disk_cache_size": "2GiB"}
 
     with start_server(model=model, kv_cache=kv_cache) as server:
         client = Client(server.url)
