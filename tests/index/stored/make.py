@@ -12,6 +12,8 @@ import tempfile
 from pathlib import Path
 
 import redis
+from router.publisher import Publisher
+from router.purges import PurgeSync
 from scenario import KV_CACHE, PURGE, REPLICA, SCOPE, ask, fixed_model
 
 from actors.config import EngineConfig
@@ -19,8 +21,6 @@ from actors.engine.core import EngineCore
 from cluster.local.processes import RedisProcess
 from kvcache import KvCacheRetentionConfig, TokenRangeRetentionConfig
 from router.index import RedisStore
-from router.publisher import Publisher
-from router.purges import PurgeSync
 
 
 def start(model, disk, clustered=False):
