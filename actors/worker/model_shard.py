@@ -58,8 +58,7 @@ class ModelShard:
             self._attach(pages, graph_rows)
 
     def attach_scratch(self, graph_rows: int) -> None:
-        """Two slots of each group on each rank, for a warm-up."""
-        assert not self._pages, "the warm-up replaces the attached pages"
+        """Two slots of each group on each rank, for a warm-up. They replace any that are attached."""
         with self._together("attach_scratch", graph_rows):
             torch.cuda.empty_cache()
             sizes = [group.page_bytes // self.layout.sharding.tensor for group in self.layout.groups]

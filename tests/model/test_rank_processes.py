@@ -105,7 +105,7 @@ def stuck():
 
 
 def test_a_follower_that_never_ends_loading_fails_the_start(model, monkeypatch, stuck):
-    monkeypatch.setattr("actors.worker.ranks.rank_worker.Shard", stuck)
+    monkeypatch.setattr("actors.worker.ranks.rank_worker.ModelShard", stuck)
     monkeypatch.setattr("actors.worker.ranks.executor._START_S", 1)
     config = EngineConfig(model=str(model), backend="cpu", tensor_parallel_size=2, step_timeout_s=2)
     with pytest.raises(UnavailableError, match="the ranks have not answered for 2 s"):

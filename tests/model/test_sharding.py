@@ -57,7 +57,7 @@ def test_logits_of_chunks_that_end_anywhere_and_of_decoding(backend, name, tenso
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_one_step_of_every_kind_of_span_over_dealt_blocks(backend, llama):
+def test_one_step_of_every_kind_of_span_over_sharded_blocks(backend, llama):
     old, new, query = (random_tokens(count, seed=count) for count in (23, 12, 7))
     items, labels = [random_tokens(count, seed=count) for count in (1, 13, 2, 4)], [264, 0, 131]
     packed = query + [token for item in items for token in item]
@@ -96,7 +96,6 @@ def test_on_a_gpu_all_ranks_warm_up_and_take_a_token_that_is_still_being_drawn(l
         assert bool(harness.kernel_calls["replay"]) == (context == 1)
         assert bool(harness.kernel_calls["masked run"]) == (context == 2)
 
-        runner._shard.detach()
         assert runner.free_device_bytes(32, 2) > 0
 
 
