@@ -11,7 +11,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 class EngineConfig(Settings):
     model: str = Field(DEFAULT_MODEL, min_length=1)
-    revision: str | None = Field(None, min_length=1, coerce_numbers_to_str=True)  # A commit, tag or branch.
+    revision: str | None = Field(None, min_length=1)  # A commit, tag or branch.
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     backend: Literal["auto", "reference", "cpu", "cuda"] = "auto"
     max_seq_len: int | None = Field(None, ge=2)

@@ -80,9 +80,7 @@ class CachePolicy:
     tenant: str = ""
     priority_cap: int | None = None  # Set if `retention` had to be lowered to the tenant's limit.
     public_tokens: int = 0  # How many leading tokens of the prompt the operator has declared public.
-    routing_hint: str | None = (
-        None  # Requests with the same one prefer the same replica. It isolates nothing.
-    )
+    routing_hint: str | None = None  # Requests with the same one prefer one replica. It isolates nothing.
     began_at: float = field(default=math.inf, compare=False)  # Unix time. A later purge covers the request.
 
     @property

@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 
 _MOUNT, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_PAGE_CACHE = ("inactive_file", "active_file")  # In version 1, the "total_" ones include nested groups.
 _HOST_SHARE = 0.5  # Of the memory at hand. The rest is for Ray, the page cache and whatever else runs here.
 
 
@@ -40,7 +41,7 @@ def spare_memory_bytes(neighbours: int, mount: Path = _MOUNT, membership: Path =
                 stat = _words(folder, "memory.stat")
                 counts = dict(zip(stat[::2], stat[1::2], strict=True))
                 # The page cache, which holds the weights that were just read, can be reclaimed.
-                cached = sum(int(counts.get(key, 0)) for key in ("inactive_file", "active_file"))
+                cached = sum(int(counts.get(f"total_{key}", counts.get(key, 0))) for key in _PAGE_CACHE)
                 total, available = min(total, int(limit)), min(available, int(limit) - int(used) + cached)
     # The share comes from the total, so that a replica gets no less for starting after its neighbours.
     return max(0, int(_HOST_SHARE * min(total / neighbours, available)))

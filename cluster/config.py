@@ -26,9 +26,7 @@ class ClusterConfig(EngineConfig, ApiSettings):
     redis_url: str | None = Field(None, repr=False)  # It may hold a password.
     routing: Literal["cost", "least-load", "round-robin"] = "cost"
     max_failovers: NonNegativeInt = 2
-    freeze_timeout_s: float = Field(
-        10.0, ge=2, allow_inf_nan=False
-    )  # A replica that is silent so long is lost.
+    freeze_timeout_s: float = Field(10.0, ge=2, allow_inf_nan=False)  # A replica silent so long is lost.
     drain_timeout_s: float = Field(120.0, ge=0, allow_inf_nan=False)
 
     @field_validator("redis_url")

@@ -9,9 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
 
-SNAPSHOTS_PER_SEQUENCE = (
-    2  # What a sequence typically leaves for its next turn: its prompt's end, and its own.
-)
+SNAPSHOTS_PER_SEQUENCE = 2  # A sequence typically leaves one at its prompt's end, and one at its own.
 
 
 def blocks_for(tokens: int, tokens_per_block: int) -> int:
@@ -30,7 +28,7 @@ class HeldBlocks:
         return next((block for block in range(blocks) if not self.has(block)), blocks)
 
     def inside(self, block: int, limit: int) -> int:
-        """How many tokens of `block`, up to token `limit`, a page has that differs later in the block."""
+        """How many leading tokens of `block`, up to token `limit`, match a page that diverges later."""
         return 0
 
     def ends_at(self, tokens: int) -> bool:

@@ -17,7 +17,7 @@ def digest(data: bytes) -> Key:
 
 
 class Root(bytes):
-    """The root of a chain. It remembers its owner, which the hash would not tell a purge by salt."""
+    """A chain's root hash. It carries its owner, so that a purge by salt can find its pages."""
 
     owner: "Owner"
 

@@ -1,6 +1,6 @@
 """One block's state for one layer group, and all that the cache knows of it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 
 from kvcache.keys import Key, Owner
@@ -19,7 +19,7 @@ class Busy(Enum):
 
 
 class PageState(Enum):
-    """Only `PageStore` takes a page from one to another. docs/architecture.md has the diagram."""
+    """`PageStore` changes all that decides it, but for the references, which `Claims` counts."""
 
     EMPTY = "empty"  # It has no slot: it is new, or has been freed.
     RUNNING = "running"  # A running lease needs it on the device.
@@ -63,76 +63,48 @@ class Holding:
 UNPUBLISHED = Holding()
 
 
+@dataclass(eq=False, slots=True, repr=False)
 class Page:
     """A private page belongs to the leases that refer to it. A published one is never written again.
 
     A page lies in at most one of device and host, and may have a copy on disk besides.
     """
 
-    __slots__ = (
-        "busy",
-        "claim_order",
-        "cohort",
-        "deadline",
-        "disk_slot",
-        "duration_s",
-        "effective",
-        "group",
-        "holding",
-        "key",
-        "label",
-        "locks",
-        "lost",
-        "needs",
-        "owner",
-        "parent",
-        "parked",
-        "partial",
-        "priority",
-        "priority_order",
-        "published",
-        "reach",
-        "refs",
-        "renewing",
-        "shard",
-        "slot",
-        "stamp",
-        "tier",
-    )
+    group: int
+    owner: Owner
+    priority: int = DEFAULT_PRIORITY
+    shard: int = 0  # Its block's number modulo the plan's shards. It never leaves that one.
 
-    def __init__(self, group: int, owner: Owner, priority: int = DEFAULT_PRIORITY, shard: int = 0) -> None:
-        self.group = group
-        self.shard = shard  # Its block's number modulo the plan's shards. It never leaves that one.
-        self.owner = owner
+    published: bool = False
+    holding: Holding = UNPUBLISHED
+    partial: bool = False  # It ends inside its block, so the cluster and the disk never hear of it.
+    key: Key = b""
+    parent: Key = b""
+    needs: Key | None = None  # The nearest ancestor in its shard, where it must leave before that.
+    label: bytes = b""  # What orders it among its siblings: its encoded tokens, where they are known.
 
-        self.published = False
-        self.holding = UNPUBLISHED
-        self.partial = False  # It ends inside its block, so the cluster and the disk never hear of it.
-        self.key: Key = b""
-        self.parent: Key = b""
-        self.needs: Key | None = None  # The nearest ancestor in its shard, where it must leave before that.
-        self.label = b""  # What orders it among its siblings: its encoded tokens, where they are known.
+    tier: Tier | None = None  # The fastest that holds it.
+    slot: int = NO_SLOT  # In device or host.
+    disk_slot: int = NO_SLOT
+    busy: Busy | None = None
+    lost: bool = False
 
-        self.tier: Tier | None = None  # The fastest that holds it.
-        self.slot = NO_SLOT  # In device or host.
-        self.disk_slot = NO_SLOT
-        self.busy: Busy | None = None
-        self.lost = False
+    refs: int = 0  # Leases that may not lose it, running or suspended.
+    locks: int = 0  # Running leases that need it on the device.
+    parked: bool = False  # Its pools count it as idle.
+    stamp: int = 0  # When it was last released, on a counter that never repeats.
+    cohort: Cohort | None = None  # What it was last released with, under adaptive eviction.
 
-        self.refs = 0  # Leases that may not lose it, running or suspended.
-        self.locks = 0  # Running leases that need it on the device.
-        self.parked = False  # Its pools count it as idle.
-        self.stamp = 0  # When it was last released, on a counter that never repeats.
-        self.cohort: Cohort | None = None  # What it was last released with, under adaptive eviction.
+    effective: int = field(init=False)  # The highest priority among itself and the descendants that need it.
+    reach: int = 0  # How many more ancestors `effective` is handed to.
+    duration_s: float | None = None
+    renewing: bool = False
+    deadline: float | None = None
+    claim_order: int = 0  # Of the last claim, and of the last that brought a priority.
+    priority_order: int = 0
 
-        self.priority = priority
-        self.effective = priority  # The highest among itself and the descendants that need it.
-        self.reach = 0  # How many more ancestors `effective` is handed to.
-        self.duration_s: float | None = None
-        self.renewing = False
-        self.deadline: float | None = None
-        self.claim_order = 0  # Of the last claim, and of the last that brought a priority.
-        self.priority_order = 0
+    def __post_init__(self) -> None:
+        self.effective = self.priority
 
     @property
     def state(self) -> PageState:

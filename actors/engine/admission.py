@@ -32,9 +32,7 @@ class _Round:
     computing: Computing
     finished: bool = True
     failed_claims: int = 0
-    losers: set[TenantState] = field(
-        default_factory=set
-    )  # They have given way, and start nothing in this step.
+    losers: set[TenantState] = field(default_factory=set)  # They gave way, and start nothing in this step.
 
 
 class Admission:
@@ -169,7 +167,7 @@ class Admission:
         return True
 
     def _fit(self, job: Job, count: int, hit: Hit | None) -> bool:
-        """The limit on starting keeps room for running jobs to grow. It must not keep a modest tenant out."""
+        """Reserve room. `max_util_for_resume` is waived for a tenant that stays within its share."""
         if self._still_blocked(job):
             return False
         tenants, reserver, seq = self._tenants, self._reserver, job.due()[0]

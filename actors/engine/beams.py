@@ -40,7 +40,7 @@ def beams_fit(request: BeamRequest, plan: MemoryPlan) -> bool:
 
 
 class BeamSearch(Job):
-    """When it loses its pages it starts over from the prompt, since only forks keep the beams' shared."""
+    """Beams share pages by forking. A search that loses its pages cannot restore that, and starts over."""
 
     def __init__(self, request: BeamRequest, chain: Chain, vocab_size: int) -> None:
         super().__init__(request.cache, [])

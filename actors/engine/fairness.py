@@ -126,7 +126,7 @@ class Tenants:
         return _fits(len(self.present) * sum(map(size, (*self.of(job).running, job))))
 
     def next_to_give_way(self, size: Size) -> Job:
-        """For a running job that has to grow. A tenant's last job comes last, above all in its turn."""
+        """The job to preempt when a running one needs room. A tenant's only job goes last."""
 
         def readiness(tenant: TenantState) -> tuple[bool, bool, float]:
             jobs = holders[tenant]
@@ -169,14 +169,14 @@ class Tenants:
         return None
 
     def _shielded(self, tenant: TenantState, claimant: TenantState, swapped_tokens: int) -> bool:
-        """A turn is no shield against a tenant that it passed over, or a large job might never start."""
+        """A tenant's turn does not protect it from a tenant that it skipped, or a large job could starve."""
         if not claimant.running and claimant.ticket < tenant.ticket:
             return False
         swapped_tokens = min(swapped_tokens, sum(job.seqs[0].goal for job in tenant.running))
         return self._in_turn(tenant, swapped_tokens)
 
     def _in_turn(self, tenant: TenantState, swapped_tokens: int = 0) -> bool:
-        """A turn also lasts until its job is further than ever, so that starting over is no livelock."""
+        """A turn is extended until its job passes its best progress, so that recomputing cannot livelock."""
         if tenant.turn is None:
             return False
         job, progress, step = tenant.turn

@@ -50,7 +50,7 @@ class Job(ABC):
         return any(seq.lease and seq.lease.running for seq in self.seqs)
 
     def due(self) -> list[Sequence]:
-        """The sequences to compute now. None is computed in an earlier step than one before it."""
+        """The sequences to compute now, in order. None may run in an earlier step than its predecessor."""
         return self.seqs
 
     @abstractmethod

@@ -29,7 +29,7 @@ class SchedulerLimits:
 
 
 class Scheduler:
-    """During its turn, a tenant's oldest job can take the room of all others, so every tenant gets on.
+    """Chooses each step's tokens. In its turn a tenant's oldest job may preempt all others, so none starves.
 
     The owner calls `plan`, runs the step, calls `apply` or `fail`, and drains `changed`. While one step
     is in flight it may `plan_ahead` the next. It ends steps in their order, and all before the next `plan`.
@@ -179,7 +179,7 @@ class Scheduler:
                 job.suspect = True
 
     def _wants(self) -> tuple[list[ScheduledSequence], dict[Job, Want]]:
-        """Most jobs lack one token and have the room for it, and their pieces are made here and now."""
+        """Most jobs lack one token and have the room for it, and are scheduled here and now."""
         scheduled, wants = [], {}
         for job in self.running:
             seq = job.seqs[0]
@@ -191,7 +191,7 @@ class Scheduler:
         return scheduled, wants
 
     def _grants(self, scheduled: int, wants: dict[Job, Want]) -> dict[Job, int]:
-        """The tokens for each of `wants`. If the budget is short, also for the jobs that have pieces."""
+        """The tokens for each of `wants`. If the budget is short, also for the jobs scheduled so far."""
         deep = self._reserver.deep_decoders(wants) if len(self._tenants.present) > 1 else {}
         demand = wants | deep
         scheduled -= len(demand) - len(wants)

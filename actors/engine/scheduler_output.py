@@ -35,7 +35,7 @@ class SchedulerOutput(NamedTuple):
 
 class Ahead(NamedTuple):
     scheduled: list[ScheduledSequence]  # Of the jobs that lack one token, and have the room for it.
-    sources: dict[int, int]  # For a piece whose token is being drawn, the index of the piece that draws it.
+    sources: dict[int, int]  # For a span whose token is being drawn, the index of the span that draws it.
     lacking: dict[Job, int]  # The tokens of the other jobs.
 
 

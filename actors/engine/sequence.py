@@ -2,45 +2,32 @@
 
 from collections import abc
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 from actors.requests import CachePolicy
 from actors.step import Labels, Packing, SampleSpec, Span, Targets
 from kvcache import Chain, Hit, KvCacheManager, Lease, LeaseOptions, PageLostError
 
 
+@dataclass(eq=False, slots=True)
 class Sequence:
     """It is always some tokens behind its goal. It can lose its lease at any time and take another."""
 
-    __slots__ = (
-        "_chained",
-        "chain",
-        "computed",
-        "goal",
-        "in_flight",
-        "lease",
-        "max_hit",
-        "order",
-        "origin",
-        "policy",
-        "prompt_tokens",
-        "tokens",
-    )
+    chain: Chain
+    tokens: list[int]  # The chain's, and after them any that are computed but never published.
+    prompt_tokens: int
+    policy: CachePolicy
+    computed: int = 0
+    in_flight: int = 0  # Tokens after those, in steps that have been planned and not applied.
+    lease: Lease | None = None
+    max_hit: int | None = None
+    origin: "tuple[Sequence, int] | None" = None  # A sequence with the same first tokens, and how many.
+    order: int | None = None  # Kept between leases, so that starting over is no new claim.
+    goal: int = field(init=False)
+    _chained: int = field(init=False)
 
-    def __init__(self, chain: Chain, tokens: list[int], prompt_tokens: int, policy: CachePolicy) -> None:
-        self.chain = chain
-        self.tokens = tokens  # The chain's, and after them any that are computed but never published.
-        self.prompt_tokens = prompt_tokens
-        self.policy = policy
-        self.goal = len(tokens)
-        self._chained = len(chain)
-        self.computed = 0
-        self.in_flight = 0  # Tokens after those, in steps that have been planned and not applied.
-        self.lease: Lease | None = None
-        self.max_hit: int | None = None
-        self.origin: tuple[Sequence, int] | None = (
-            None  # A sequence with the same first tokens, and how many.
-        )
-        self.order: int | None = None  # Kept between leases, so that starting over is no new claim.
+    def __post_init__(self) -> None:
+        self.goal, self._chained = len(self.tokens), len(self.chain)
 
     @property
     def behind(self) -> int:

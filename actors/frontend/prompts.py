@@ -53,9 +53,7 @@ class Prompt(NamedTuple):
     text: str | None = None  # As the caller wrote it, if as text.
     field: str = "prompt"  # Where in the request it came from.
     shape: ReplyShape = ReplyShape()
-    marks: Mapping[int, int] = MappingProxyType(
-        {}
-    )  # The tokens that cache markers cover, by lifetime in seconds.
+    marks: Mapping[int, int] = MappingProxyType({})  # The tokens under cache markers, by lifetime in seconds.
 
 
 class Encoder:

@@ -20,9 +20,7 @@ class Usage:
     prompt_tokens: int
     completion_tokens: int
     kv_cache: CacheReport
-    written_tokens: dict[float, int] = field(
-        default_factory=dict
-    )  # For cache markers, by lifetime in seconds.
+    written_tokens: dict[float, int] = field(default_factory=dict)  # For cache markers, by their lifetime.
 
     @property
     def cache_write_tokens(self) -> int:

@@ -28,6 +28,7 @@ def weights_id(layout: ModelLayout, weights_digest: str) -> str:
 def _group_facts(groups: GroupSpecs) -> dict[str, Any]:
     """Stored pages were hashed with a "mamba" of None in every model that has no such layers."""
     others = {group.kind: asdict(group) for group in groups if group not in groups.attention}
+    assert len(others) + len(groups.attention) == len(groups), "a second group of one kind would go unhashed"
     return {"attention": list(map(asdict, groups.attention)), "mamba": None} | others
 
 

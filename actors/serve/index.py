@@ -9,7 +9,7 @@ from ray.serve.handle import DeploymentHandle
 from actors.serve.pinning import PinnedHandle
 from kvcache.purges import Purge
 from router.index.contract import IndexStore
-from router.index.records import IndexedReplica, IndexUpdate, PageEntry, PageId, Position, Receipt
+from router.index.records import IndexedReplica, IndexUpdate, Position, Receipt
 from router.index.redis_store import RedisStore
 
 IndexAddress = str | DeploymentHandle[Any]  # A Redis URL, or the deployment.
@@ -41,10 +41,6 @@ class _HostedStore:
     async def scan(self, replica: str, cursor: int) -> tuple[int, bytes]:
         cursor, moves = await self._host.call(None, "scan", replica, cursor)
         return cursor, moves
-
-    async def describe(self, pages: list[PageId]) -> list[PageEntry]:
-        entries: list[PageEntry] = await self._host.call(None, "describe", pages)
-        return entries
 
     async def purges(self, new: list[Purge], stamp: bytes) -> tuple[bytes, list[Purge] | None]:
         stamp, purges = await self._host.call(None, "purges", new, stamp)

@@ -171,7 +171,7 @@ class Replica:
         return {"id": self._id, "node": node, "pid": pids[0], "rank_pids": pids, **asdict(self.status())}
 
     async def reading(self) -> ReplicaMetrics:
-        """Counting waits for the end of a step. If that is long, the last one has to do."""
+        """The cache is counted between steps. During a long one, the last count is returned."""
         if self._counting is None or self._counting.done():
             self._counting = asyncio.create_task(self._take_stats())
         await asyncio.wait([self._counting], timeout=_BRIEF_WAIT_S)

@@ -1,4 +1,4 @@
-"""`python -m cluster.bench.index`: how fast the router ranks, and what the index takes in time and memory."""
+"""`python -m cluster.bench.index`: the router's time for a request, and the index's time and memory."""
 
 import asyncio
 import json

@@ -78,9 +78,7 @@ class Dispatcher:
         return view is not None and time.monotonic() - view.status_at < LEASE_S
 
     async def _follow_index(self) -> None:
-        await self._replica_set.wait_for(
-            timeout_s=math.inf
-        )  # Until then the index is empty, or is starting too.
+        await self._replica_set.wait_for(timeout_s=math.inf)  # Until then the index is empty, or starting.
         await Follower(self._index, self._mirror).run()
 
     @classmethod

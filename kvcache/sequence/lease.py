@@ -44,7 +44,7 @@ class LeaseRegistry:
             lease._stop_storing(scopes)
 
     def release_duplicates(self) -> int:
-        """Such pages count as room when a lease reserves, so they must give way when nothing else can."""
+        """Let cached pages be evicted of which a lease has its own copy. Returns how many."""
         return sum(table.release_duplicates() for lease in self.open for table in lease._tables)
 
     def may_start(self) -> bool:
@@ -266,3 +266,10 @@ class Lease:
         self._registry.open.pop(self, None)
         self.running, self._ready, self.quiet_tokens = False, False, 0
         self._registry.short.discard(self)
+
+
+def beam_priorities(beams: Sequence[Lease], beam: int, group: int = 0) -> list[int | None]:
+    """`Lease.priorities` for an engine that keeps one lease for each beam of a request."""
+    if not 0 <= beam < len(beams):
+        raise IndexError(f"beam {beam} does not exist; there are {len(beams)}")
+    return beams[beam].priorities(group)

@@ -69,9 +69,7 @@ class PageStore:
         self._purged: dict[Scope, float] = {}
         self._private_names = count()
         self.stamps = count(1)
-        self.early_stamps = count(
-            -(1 << 60)
-        )  # For pages that should leave before all others of their standing.
+        self.early_stamps = count(-(1 << 60))  # For pages that leave before all others of their standing.
 
     def pool(self, page: Page | PageHeader, tier: Tier) -> Pool:
         return self._pools_of[page.group][page.shard][tier]

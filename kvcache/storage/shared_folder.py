@@ -170,7 +170,11 @@ class SharedFolderConnector:
         views = [
             (group, HeldBlocks(partial(has, index), size)) for index, group in groups if not group.optional
         ]
-        tokens, _ = common_prefix(views, len(wanted.keys) * size)
+        limit = len(wanted.keys) * size
+        for group, held in views:  # These stop at the first missing file, where others search from the end.
+            if group.reach_blocks(size) is None:
+                limit = group.longest_prefix(held, limit)
+        tokens, _ = common_prefix(views, limit)
         return tokens if tokens > wanted.matched_tokens else 0
 
     def _load(self, pages: Sequence[PageRef], after: Any, future: Future[Any]) -> list[Retention | None]:

@@ -3,7 +3,7 @@
 from typing import Protocol
 
 from kvcache.purges import Purge
-from router.index.records import IndexedReplica, IndexUpdate, PageEntry, PageId, Position, Receipt
+from router.index.records import IndexedReplica, IndexUpdate, Position, Receipt
 
 
 class IndexStore(Protocol):
@@ -17,9 +17,6 @@ class IndexStore(Protocol):
 
     async def scan(self, replica: str, cursor: int) -> tuple[int, bytes]:
         """The next cursor, and some of a replica's pages as moves. The cursor starts and ends at 0."""
-
-    async def describe(self, pages: list[PageId]) -> list[PageEntry]:
-        """Where pages lie and how they are retained. Changes nothing."""
 
     async def purges(self, new: list[Purge], stamp: bytes) -> tuple[bytes, list[Purge] | None]:
         """Add to the record of purges. Returns its stamp, and all of it unless that stamp was given."""

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 
 from kvcache.purges import STAMP_BYTES, Purge, PurgeLog
-from router.index.records import LEASE_S, IndexedReplica, IndexUpdate, PageEntry, PageId, Position, Receipt
+from router.index.records import LEASE_S, IndexedReplica, IndexUpdate, Position, Receipt
 from router.index.state import IndexState
 
 
@@ -25,9 +25,6 @@ class EmbeddedStore:
 
     async def scan(self, replica: str, cursor: int) -> tuple[int, bytes]:
         return 0, self._state.scan(replica)
-
-    async def describe(self, pages: list[PageId]) -> list[PageEntry]:
-        return self._state.describe(pages, self._clock())
 
     async def purges(self, new: list[Purge], stamp: bytes) -> tuple[bytes, list[Purge] | None]:
         if self._purges.merge(new) or not self._stamp:

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from kvcache.keys import KEY_BYTES, Key
 from kvcache.retention import Retention
-from kvcache.tiers import Tier
 
 BATCH_ITEMS = 1024  # The most moves, notes or verdicts in one call, so that no call holds Redis up.
 LOG_BATCHES = 256  # How far a reader may fall behind a replica before it must load all its pages again.
@@ -84,8 +83,3 @@ class IndexedReplica(NamedTuple):
     moves: bytes | None
     status: bytes
     status_age_s: float
-
-
-class PageEntry(NamedTuple):
-    holders: dict[str, Tier]
-    retention: Retention

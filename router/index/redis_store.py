@@ -13,7 +13,6 @@ from redis.exceptions import ReadOnlyError
 
 from kvcache.purges import STAMP_BYTES, Purge, PurgeLog
 from kvcache.retention import DEFAULT_PRIORITY, Retention
-from kvcache.tiers import Tier
 from router.index.records import (
     BATCH_ITEMS,
     LEASE_S,
@@ -22,8 +21,6 @@ from router.index.records import (
     IndexedReplica,
     IndexUpdate,
     Note,
-    PageEntry,
-    PageId,
     Position,
     Receipt,
 )
@@ -65,8 +62,8 @@ class RedisStore:
         self._purges_key = f"{_prefix(purge_scope or scope)}purges"
         self._lease_s = lease_s
         self._scripts = {
-            name: self._redis.register_script(_source(name))
-            for name in ("publish", "read", "describe", "leave")
+            name: self._redis.register_script(_prelude() + _source(name))
+            for name in ("publish", "read", "leave")
         }
 
     async def publish(self, batch: IndexUpdate) -> Receipt:
@@ -90,14 +87,6 @@ class RedisStore:
         tiers: Any
         cursor, tiers = await self._redis.hscan(f"{self._prefix}pages:{replica}", cursor, count=BATCH_ITEMS)
         return cursor, b"".join(page + tier for page, tier in tiers.items())
-
-    async def describe(self, pages: list[PageId]) -> list[PageEntry]:
-        entries = []
-        for start in range(0, len(pages), BATCH_ITEMS):
-            for retention, holders in await self._run("describe", *pages[start : start + BATCH_ITEMS]):
-                tiers = {name.decode(): Tier(tier) for name, tier in holders}
-                entries.append(PageEntry(tiers, _unpack_retention(retention)))
-        return entries
 
     async def purges(self, new: list[Purge], stamp: bytes) -> tuple[bytes, list[Purge] | None]:
         return await self._on_primary(lambda: self._merge_purges(new, stamp))
@@ -145,10 +134,12 @@ def _prefix(scope: str) -> str:
     return f"saltern:v{FORMAT_VERSION}:{{{quote(scope, safe='')}}}:"
 
 
+def _prelude() -> str:
+    return "".join(f"local {name} = {value}\n" for name, value in _CONSTANTS.items()) + _source("shared")
+
+
 def _source(name: str) -> str:
-    folder = files(__package__)
-    constants = "".join(f"local {constant} = {value}\n" for constant, value in _CONSTANTS.items())
-    return constants + (folder / "shared.lua").read_text() + (folder / f"{name}.lua").read_text()
+    return (files(__package__) / f"{name}.lua").read_text()
 
 
 def _pack_note(note: Note) -> bytes:

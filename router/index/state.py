@@ -7,7 +7,6 @@ from itertools import islice
 from typing import NamedTuple
 
 from kvcache.retention import DEFAULT_PRIORITY, Retention
-from kvcache.tiers import Tier
 from router.index.records import (
     BATCH_ITEMS,
     COMPUTED,
@@ -18,7 +17,6 @@ from router.index.records import (
     IndexUpdate,
     Note,
     NoteKind,
-    PageEntry,
     PageId,
     Position,
     Receipt,
@@ -97,14 +95,6 @@ class IndexState:
     def scan(self, name: str) -> bytes:
         tiers = self._replicas[name].tiers if name in self._replicas else {}
         return b"".join(map(pack_move, tiers, tiers.values()))
-
-    def describe(self, pages: list[PageId], now: float) -> list[PageEntry]:
-        live = {name: each.tiers for name, each in self._replicas.items() if self._is_live(each, now)}
-        entries = []
-        for page in pages:
-            holders = {name: Tier(tiers[page]) for name, tiers in live.items() if page in tiers}
-            entries.append(PageEntry(holders, self._retention(page, now) if holders else Retention()))
-        return entries
 
     def leave(self, name: str, now: float) -> None:
         if replica := self._replicas.pop(name, None):

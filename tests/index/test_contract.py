@@ -7,13 +7,14 @@ import pytest
 from kvcache.retention import Retention
 from kvcache.tiers import Tier
 from router.index.records import BATCH_ITEMS, LOG_BATCHES, REMOVED, IndexUpdate, pack_move, unpack_moves
+from tests.index.inspecting import describe
 from tests.index.writers import Writer, claim, computed, hold, page, release, seed
 
 P, Q = page("p"), page("q")
 
 
 async def entry(store, page=P):
-    return (await store.describe([page]))[0]
+    return (await describe(store, [page]))[0]
 
 
 async def two_copies(store):

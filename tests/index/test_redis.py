@@ -17,6 +17,7 @@ from kvcache.purges import Purge
 from router.index.embedded import EmbeddedStore
 from router.index.records import BATCH_ITEMS, COMPUTED, LOG_BATCHES, REMOVED
 from router.index.redis_store import RedisStore
+from tests.index.inspecting import describe
 from tests.index.writers import Writer, claim, computed, hold, page, release, seed
 
 PURGE = Purge(Scope(b"t" * KEY_BYTES), 1.0)
@@ -68,7 +69,7 @@ async def test_random_batches_give_the_same_answers_as_the_embedded_store(store,
         answers = []
         for each in (store, twin):
             verdicts = (await each.publish(batch)).verdicts
-            entries = [(entry.holders, outline(entry.retention)) for entry in await each.describe(pages)]
+            entries = [(entry.holders, outline(entry.retention)) for entry in await describe(each, pages)]
             answers.append(({target: outline(verdict) for target, verdict in verdicts.items()}, entries))
         assert answers[0] == answers[1], step
 
@@ -77,7 +78,7 @@ async def test_two_deployments_share_a_redis_under_versioned_keys_that_expire(re
     first, second = RedisStore(redis_process.url, "a"), RedisStore(redis_process.url, "a}:pages")
     await Writer(first, "r").send(computed(page(0)), claim(page(0), 80))
     assert await second.read({}) == []
-    assert (await second.describe([page(0)]))[0].holders == {}
+    assert (await describe(second, [page(0)]))[0].holders == {}
     assert client.keys()
     assert all(key.startswith("saltern:v1:{a}:") and client.ttl(key) > 0 for key in client.keys("*"))
     await first.close()

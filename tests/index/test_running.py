@@ -15,6 +15,7 @@ from router.index.mirror import Mirror
 from router.index.publisher import Publisher
 from router.index.records import page_id
 from router.index.redis_store import RedisStore
+from tests.index.inspecting import describe
 from tests.sim.cluster_parts import chain_of, compute, new_cache, retained, status
 
 PROMPT, OTHER = chain_of(range(8)), chain_of(range(100, 108))
@@ -135,7 +136,7 @@ async def test_the_index_rebuilds_itself_with_what_happened_while_redis_was_away
 
             await until(lambda: mirror.match(OTHER.keys) and len(mirror.match(PROMPT.keys)) == 2)
             await until(lambda: a.priorities(PROMPT) == b.priorities(PROMPT) == [60, 60])
-            (entry,) = await store.describe([page_id(0, PROMPT.keys[0])])
+            (entry,) = await describe(store, [page_id(0, PROMPT.keys[0])])
             assert (entry.holders.keys(), entry.retention.priority) == ({"a", "b"}, 60)
     finally:
         await store.close()

@@ -19,6 +19,7 @@ from router.index.mirror import Mirror
 from router.index.purges import PurgeSync
 from router.index.records import page_id
 from router.index.redis_store import RedisStore
+from tests.index.inspecting import describe
 from tests.index.stored.scenario import KV_CACHE, PROMPT, PURGE, REPLICA, SCOPE, ask, fixed_model
 
 STORED = Path(__file__).parent / "stored" / "a3444b0"
@@ -93,7 +94,7 @@ async def test_its_index_tells_the_same_replica_pages_and_retention(start, store
     engine, mirror = start("present"), Mirror()
     await Follower(store, mirror).refresh()
     assert (list(mirror.replicas), len(mirror)) == ([REPLICA], 4)
-    entries = await store.describe([page_id(0, keys_of(engine, salt)[1]) for salt in ("kept", "purged")])
+    entries = await describe(store, [page_id(0, keys_of(engine, salt)[1]) for salt in ("kept", "purged")])
     assert [(entry.holders, entry.retention.priority) for entry in entries] == [
         ({REPLICA: Tier.DEVICE}, priority) for priority in (80, 35)
     ]

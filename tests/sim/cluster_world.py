@@ -10,6 +10,7 @@ from router.index.mirror import Match, Mirror
 from router.index.outbox import Outbox
 from router.index.records import page_id
 from router.index.state import IndexState
+from tests.index.inspecting import describe_state
 from tests.sim.cluster_parts import BLOCK, chain_of, compute, new_cache, retained, status
 
 _STATUS = status().encode()
@@ -172,7 +173,7 @@ class World:
             for page in self._pages(replica):
                 copies.setdefault(page.key, {})[replica.name] = page
         for key, pages in copies.items():
-            ((holders, retention),) = self.index.describe([page_id(0, key)], self.now)
+            ((holders, retention),) = describe_state(self.index, [page_id(0, key)], self.now)
             assert holders == {name: page.tier for name, page in pages.items()}
             for page in pages.values():
                 assert (page.retention.priority, page.retention.duration_s) == retention[:2]

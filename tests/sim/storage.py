@@ -28,7 +28,7 @@ class FakeStorage:
         self.files = {}  # (group, key) -> (header, contents)
         self.lags = False  # Whether a delete takes until `catch_up` to reach the disk.
         self.undeleted = {}  # The files that a crash may bring back.
-        self.waiting = []  # For `after_writes`: the flights that were in flight, and the call.
+        self.waiting = []  # For `after_writes`: the copies that were in flight, and the call.
         self.flights = []
         self.seen = Counter()
         self._plan = plan

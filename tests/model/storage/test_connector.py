@@ -48,6 +48,15 @@ def fill(path, *prompts, **options):
     cache.close()
 
 
+def test_a_long_prompt_that_misses_costs_a_few_looks_at_the_folder(tmp_path, monkeypatch):
+    fill(tmp_path, (P, at(80), {}))
+    second, looks, path_of = connected(tmp_path), [], PageFiles.path_of
+    monkeypatch.setattr(PageFiles, "path_of", lambda *call: looks.append(call) or path_of(*call))
+    second.cache.fetch(second.chain([7] * 4000), Owner.of("", None))
+    second.rest()
+    assert 0 < len(looks) <= 4
+
+
 def test_a_second_cache_hits_what_the_first_computed_under_the_same_salt_and_model(tmp_path):
     fill(tmp_path, (P, at(80), {"salt": "a"}))
     second = connected(tmp_path)

@@ -2,6 +2,7 @@ import pytest
 from pydantic import ValidationError
 
 from kvcache import KvCacheConfig, KvCacheRetentionConfig, Tier
+from kvcache.sequence.lease import beam_priorities
 from tests.unit.cache.harness import Harness, at, keep, run_of
 
 BLOCK = run_of(1)
@@ -166,10 +167,10 @@ def test_beams_share_the_prompts_whole_blocks_and_each_has_its_priorities():
         chains[index].extend([100 + index] * 3)
         cache.compute(beams[index], 13)
     assert cache.cache.usage()[Tier.DEVICE].free == 16 - 8
-    assert [beam.priorities() for beam in beams] == [[80, 80, 80, 10]] * 3
-    for group in (-1, 1):
+    assert [beam_priorities(beams, beam) for beam in range(3)] == [[80, 80, 80, 10]] * 3
+    for beam, group in ((3, 0), (-1, 0), (0, -1), (0, 1)):
         with pytest.raises(IndexError, match="does not exist"):
-            beams[0].priorities(group)
+            beam_priorities(beams, beam, group)
 
 
 def test_events_tell_each_change_once():
