@@ -1,6 +1,7 @@
 """A step's spans as flat arrays, built once and read by every layer."""
 
 import struct
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 
 from actors.backends.groups import GroupSpecs
 from actors.distributed.sharding import UNSHARDED, ContextShard
-from actors.step import Span
+from actors.step import Packing, Span
 
 Ints = NDArray[np.int32]
 
@@ -50,7 +51,8 @@ class ForwardBatch:
     token that lies elsewhere has the offset of the last one before it, or -1, and may see nothing here.
     """
 
-    spans: Sequence[Span]  # In the order of their kinds.
+    kinds: dict[SpanKind, range]  # The spans of each kind that is present, in the order of the kinds.
+    packings: Sequence[Packing]  # Of the packed spans.
     row_starts: Ints  # [spans + 1]
     tables: Sequence[SlotTable]
     state_slots: dict[int, Ints]  # [spans], by recurrent group.
@@ -62,8 +64,17 @@ class ForwardBatch:
     stored: Ints | None  # The rows whose blocks lie on this rank, if blocks are sharded.
 
     @property
+    def span_count(self) -> int:
+        return len(self.row_starts) - 1
+
+    @property
+    def decodes(self) -> int:
+        """How many leading spans have one token and no packing."""
+        return len(self.kinds.get(SpanKind.DECODE, ()))
+
+    @property
     def only_decodes(self) -> bool:
-        return SpanKind.of(self.spans[-1]) is SpanKind.DECODE
+        return self.decodes == self.span_count
 
     @classmethod
     def of(
@@ -100,7 +111,10 @@ class ForwardBatch:
             return SlotTable(slots, bounds, origins, blocks, held(seen_from))
 
         return cls(
-            spans=spans,
+            kinds=_kinds(spans),
+            packings=[
+                span.packing for span in spans if span.packing and SpanKind.of(span) is SpanKind.PACKED
+            ],
             row_starts=row_starts,
             tables=[table(index, group.window_tokens) for index, group in enumerate(groups.attention)],
             state_slots={
@@ -112,6 +126,14 @@ class ForwardBatch:
             shared_ends=held(shared_ends),
             stored=None if elsewhere is None else np.flatnonzero(~elsewhere).astype(np.int32),
         )
+
+
+def _kinds(spans: Sequence[Span]) -> dict[SpanKind, range]:
+    counts = Counter(map(SpanKind.of, spans))
+    return {
+        kind: range(end - counts[kind], end)
+        for kind, end in zip(counts, accumulate(counts.values()), strict=True)
+    }
 
 
 def _check(spans: Sequence[Span], groups: GroupSpecs) -> None:

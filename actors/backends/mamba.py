@@ -21,9 +21,9 @@ class MambaStep:
         self._group = group
         self._pool = pool
         slots = upload(batch.state_slots[index], pool.device).long()
-        if fresh := [at for at, span in enumerate(batch.spans) if span.start == 0]:
+        if (fresh := batch.offsets[batch.row_starts[:-1]] == 0).any():
             pool.index_fill_(0, upload(batch.state_slots[index][fresh], pool.device).long(), 0)
-        decodes = sum(len(span.tokens) == 1 for span in batch.spans)  # They come first.
+        decodes = batch.decodes
         prompts = list(enumerate(pairwise(batch.row_starts.tolist())))[decodes:]
         # Rows, and the slots of the equally long sequences that they belong to.
         self._runs = [(slice(0, decodes), slots[:decodes])] if decodes else []

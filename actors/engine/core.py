@@ -15,13 +15,14 @@ from actors.engine.budget import context_per_cost
 from actors.engine.grammar import Grammars
 from actors.engine.intake import Intake
 from actors.engine.loop import EngineLoop
-from actors.engine.mailbox import Mailbox
+from actors.engine.outlets import Outlet
 from actors.engine.purging import Purger
 from actors.engine.reporting import status_of
 from actors.engine.scheduler import Scheduler, SchedulerLimits
 from actors.engine.startup import Placement, open_parts
 from actors.requests import GenerateRequest, Request, UnavailableError, Update
 from actors.step import SpanResult, Step
+from actors.streams import Mailboxes
 from kvcache import KvCacheManager
 from kvcache.purges import PurgeLog
 from kvcache.transfer.tasks import Task
@@ -36,6 +37,7 @@ class EngineCore:
     def __init__(self, config: EngineConfig, place: Placement = _ALONE) -> None:
         self._config = config
         self._closing = threading.Lock()
+        self._readers: dict[asyncio.AbstractEventLoop, tuple[Outlet, Mailboxes]] = {}  # With open streams.
         # Should the start fail, all is given back, so that another in this process finds the disk tier free.
         with ExitStack() as ranks, ExitStack() as stores:
             self._parts = parts = open_parts(config, place, ranks, stores)
@@ -66,21 +68,39 @@ class EngineCore:
             self._stores = stores.pop_all()
             ranks.pop_all()
 
-    async def stream(self, request: Request, *, fetched: range = range(0)) -> AsyncGenerator[Update, None]:
-        """`fetched` are the blocks that were just imported from a peer, to be reported as such."""
+    async def submit(self, request: Request, outlet: Outlet, stream: int, fetched: range = range(0)) -> None:
+        """Start a request whose output goes to `outlet`. Only a grammar makes this wait.
+
+        `fetched` are the blocks that were just imported from a peer, to be reported as such.
+        """
         matcher = await self._grammars.matcher(request) if isinstance(request, GenerateRequest) else None
-        job, mailbox = self._intake.job_for(request, matcher), Mailbox()
-        job.fetched = fetched
-        self._loop.submit(job, mailbox)
-        finished = False
+        job = self._intake.job_for(request, matcher)
+        job.id, job.fetched = outlet.job_id(stream), fetched
+        self._loop.submit(job, outlet)
+
+    def cancel(self, outlet: Outlet, stream: int) -> None:
+        """Nothing happens if it has ended, or never began."""
+        self._loop.cancel(outlet.job_id(stream))
+
+    async def stream(self, request: Request, *, fetched: range = range(0)) -> AsyncGenerator[Update, None]:
+        """One request's updates. The streams of one event loop share an outlet."""
+        if (loop := asyncio.get_running_loop()) not in self._readers:
+            mailboxes = Mailboxes()
+            self._readers[loop] = Outlet(mailboxes.deliver), mailboxes
+        outlet, mailboxes = self._readers[loop]
+        mailbox, finished = mailboxes.open(), False
         try:
+            await self.submit(request, outlet, mailbox.number, fetched)
             while not finished:
                 update = await mailbox.take()
                 finished = update.finish is not None
                 yield update
         finally:
             if not finished:
-                self._loop.cancel(job)
+                self.cancel(outlet, mailbox.number)
+            mailboxes.close(mailbox)
+            if not mailboxes:
+                del self._readers[loop]
 
     @overload
     async def ask(self, call: Callable[[KvCacheManager], Task[Result]]) -> Result | None: ...

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from dataclasses import replace
-from itertools import zip_longest
+from itertools import count, zip_longest
 
 from actors.engine.sequence import Sequence
 from actors.requests import CachePolicy, CacheReport, Update
@@ -21,8 +21,10 @@ class Job(ABC):
     width = 1  # How many sequences of the batch it counts for.
     family: str | None = None
     item_tokens = 0  # What it has to compute besides its prompt, if that is known beforehand.
+    _ids = count()
 
     def __init__(self, policy: CachePolicy, seqs: list[Sequence]) -> None:
+        self.id = next(self._ids)  # Its owner may replace it before submitting it.
         self.policy = policy
         self.seqs = seqs  # All that hold a lease or want one.
         self.update: Update | None = None

@@ -8,8 +8,10 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from actors.engine.job import Job
-from actors.engine.mailbox import Mailbox, wake
+from actors.engine.outlets import OpenJobs, Outlet
 from actors.engine.scheduler import Scheduler
 from actors.engine.scheduler_output import SchedulerOutput
 from actors.engine.speed import StepClock
@@ -60,7 +62,7 @@ class EngineLoop:
         self._reported_at = 0.0
         self._lock = threading.Lock()
         self._inbox: deque[Callable[[], None]] = deque()
-        self._mailboxes: dict[Job, Mailbox] = {}
+        self._open = OpenJobs()
         self._tasks: dict[Future[Any], Task[Any]] = {}
         self._flush_s = 0.0
         self._thread = threading.Thread(target=self._main, name="saltern-engine", daemon=True)
@@ -68,9 +70,9 @@ class EngineLoop:
     def start(self) -> None:
         self._thread.start()
 
-    def submit(self, job: Job, mailbox: Mailbox) -> None:
+    def submit(self, job: Job, outlet: Outlet) -> None:
         def enter() -> None:
-            self._mailboxes[job] = mailbox
+            self._open.add(job, outlet)
             if self.stopped is None:
                 try:
                     self._scheduler.submit(job)
@@ -80,9 +82,9 @@ class EngineLoop:
 
         self._post(enter)
 
-    def cancel(self, job: Job) -> None:
+    def cancel(self, job_id: int) -> None:
         def leave() -> None:
-            if self._mailboxes.pop(job, None) and self.stopped is None:
+            if (job := self._open.pop(job_id)) and self.stopped is None:
                 self._scheduler.cancel(job)
 
         with self._lock:
@@ -207,13 +209,7 @@ class EngineLoop:
         if force_report or now - self._reported_at > _REPORT_S or any(job.done for job in changed):
             self._reported_at = now
             self._report()
-        woken = []
-        for job in changed:
-            mailbox = self._mailboxes.pop(job, None) if job.done else self._mailboxes.get(job)
-            if mailbox is not None and mailbox.put(job.update, job.error):
-                woken.append(mailbox)
-            job.update = None
-        wake(woken)
+        self._open.deliver(np.empty(0, np.int64), np.empty(0, np.int32), changed)
         for future in [future for future, task in self._tasks.items() if task.done]:
             future.set_result(self._tasks.pop(future).result)
 
@@ -223,10 +219,11 @@ class EngineLoop:
             self._inbox.popleft()()
         for future in self._tasks:
             future.set_exception(self.stopped)
-        for mailbox in self._mailboxes.values():
-            mailbox.put(None, UnavailableError(str(self.stopped)))
-        wake(self._mailboxes.values())
-        return list(self._mailboxes)
+        jobs = list(self._open)
+        for job in jobs:
+            job.update, job.error = None, UnavailableError(str(self.stopped))
+        self._open.deliver(np.empty(0, np.int64), np.empty(0, np.int32), jobs)
+        return jobs
 
     def _flush(self) -> None:
         deadline = time.monotonic() + self._flush_s

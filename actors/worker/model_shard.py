@@ -81,7 +81,7 @@ class ModelShard:
             spans, layout.rank_groups, layout.tokens_per_block, layout.sharding.context_shard
         )
         _check_range("token", batch.tokens, layout.vocab_size)
-        for span in batch.spans:
+        for span in spans:
             for asked in span.targets, span.labels:
                 if asked is not None and asked.tokens:
                     _check_range("token", np.array(asked.tokens, np.int32), layout.vocab_size)
@@ -103,12 +103,12 @@ class ModelShard:
                     pages = pool.numpy() if pool.is_cpu else pool
                     pages[target // shards] = pages[source // shards]
 
-    def forward(self, batch: ForwardBatch, tokens: Tensor) -> None:
+    def forward(self, spans: Sequence[Span], batch: ForwardBatch, tokens: Tensor) -> None:
         self._hidden = None
-        with self._together("forward", batch.spans):
+        with self._together("forward", spans):
             with marked("plan"):
                 self.ops.plan(batch)
-            if not self._mesh.alone and any(span.token_from is not None for span in batch.spans):
+            if not self._mesh.alone and any(span.token_from is not None for span in spans):
                 tokens = self._mesh.from_leader(tokens)
             with marked("forward"):
                 self._hidden = self._forward(batch, tokens)

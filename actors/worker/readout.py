@@ -11,7 +11,7 @@ from torch import Tensor
 
 from actors.backends.batch import ForwardBatch
 from actors.backends.interface import Matrix
-from actors.step import Labels, SampleSpec, SpanResult, Targets
+from actors.step import Labels, SampleSpec, Span, SpanResult, Targets
 from actors.worker.device_sampling import DeviceDraws
 from actors.worker.model_shard import ModelShard
 from actors.worker.sampling import NOT_FINITE, draw_tokens, read_logprobs
@@ -62,9 +62,9 @@ class Readout:
         self._chunk_rows = max(1, _LOGITS_BYTES // (4 * shard.layout.vocab_size))
         self._draws = DeviceDraws if shard.layout.on_gpu else _HostDraws
 
-    def read(self, batch: ForwardBatch) -> StepReadout:
+    def read(self, spans: Sequence[Span], batch: ForwardBatch) -> StepReadout:
         """Of the batch last computed. Draws are only queued on a GPU. Targets and labels are waited for."""
-        starts, spans = batch.row_starts.tolist(), batch.spans
+        starts = batch.row_starts.tolist()
         drawing = [index for index, span in enumerate(spans) if span.draw is not None]
         draws = [span.draw for span in spans if span.draw is not None]
         chunks = self._logits([starts[index + 1] - 1 for index in drawing])

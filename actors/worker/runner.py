@@ -161,16 +161,17 @@ class ModelRunner:
                 (SpanKind.of(span), *span.page_tables[0][:1]) if span.page_tables else () for span in spans
             ]
             order = sorted(range(len(spans)), key=keys.__getitem__)
-            batch = self._shard.batch([spans[index] for index in order])
-            tokens = self._tokens(batch, before)
-        self._shard.forward(batch, tokens)
+            spans = [spans[index] for index in order]
+            batch = self._shard.batch(spans)
+            tokens = self._tokens(spans, batch, before)
+        self._shard.forward(spans, batch, tokens)
         with marked("sample"):
-            return _Launched(order, self._readout.read(batch))
+            return _Launched(order, self._readout.read(spans, batch))
 
-    def _tokens(self, batch: ForwardBatch, before: _Launched | None) -> Tensor:
+    def _tokens(self, spans: Sequence[Span], batch: ForwardBatch, before: _Launched | None) -> Tensor:
         """Those that the step before is still drawing go from it to this one without leaving the device."""
         tokens = upload(batch.tokens, self.device)
-        sources = {at: span.token_from for at, span in enumerate(batch.spans) if span.token_from is not None}
+        sources = {at: span.token_from for at, span in enumerate(spans) if span.token_from is not None}
         if not sources:
             return tokens
         drawn = {before.order[at]: row for row, at in enumerate(before.reading.drawing)} if before else {}

@@ -85,7 +85,7 @@ class CpuBackend:
             _point(group, tiles=tiles, table=table.slots, blocks=table.blocks, own_starts=table.own_starts)
             _point(group, offsets=batch.offsets, positions=batch.positions, shared_ends=batch.shared_ends)
         for index, mamba in self._mambas.items():
-            mamba.spans = len(batch.spans)
+            mamba.spans = batch.span_count
             _point(mamba, slots=batch.state_slots[index], row_starts=batch.row_starts, offsets=batch.offsets)
 
     def capture(self, forward: Forward) -> Forward:

@@ -1,11 +1,10 @@
 """Divides a step's queries among attention's tasks. kernels.h describes a tile."""
 
-from bisect import bisect_left
 from collections.abc import Iterator
 
 import numpy as np
 
-from actors.backends.batch import ForwardBatch, Ints, SlotTable, SpanKind
+from actors.backends.batch import ForwardBatch, Ints, SlotTable
 from actors.backends.groups import AttentionSpec
 
 
@@ -21,7 +20,7 @@ def tile(
     size, per_row = 2 * lanes, group.query_heads // group.kv_heads
     starts, origins = (batch.row_starts * per_row).tolist(), table.origins.tolist()
     may_share = not group.window_tokens and batch.stored is None
-    decodes = bisect_left(batch.spans, SpanKind.PREFILL, key=SpanKind.of) if may_share else 0
+    decodes = batch.decodes if may_share else 0
     most_rows = min(size // per_row, decodes * group.kv_heads // threads)  # Every thread gets a task.
 
     tiles, most_keys, alone = [], int(batch.offsets.max()) + 1, dict.fromkeys(range(len(origins)))

@@ -5,7 +5,6 @@ import os
 import shutil
 import sysconfig
 from collections.abc import Sequence
-from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +18,7 @@ from actors.backends.cuda.partial_attention import PartialAttention
 from actors.backends.groups import AttentionSpec, GroupSpecs
 from actors.backends.interface import Forward
 from actors.backends.staging import staged
-from actors.step import Span
+from actors.step import Packing, Span
 from kvcache.groups import blocks_for
 
 logger = logging.getLogger(__name__)
@@ -101,7 +100,7 @@ class CudaBackend(FusedOps):
         # work, so this does not wait for a step that is computing.
         self._planned.synchronize()
         graphs = self._graphs
-        self._bucket = graphs.bucket_for(len(batch.spans)) if graphs and batch.only_decodes else None
+        self._bucket = graphs.bucket_for(batch.span_count) if graphs and batch.only_decodes else None
         try:
             if graphs and self._bucket:
                 self._plan_bucket(batch, graphs, self._bucket)
@@ -123,7 +122,7 @@ class CudaBackend(FusedOps):
 
     def _plan_bucket(self, batch: ForwardBatch, graphs: DecodeGraphs, bucket: Bucket) -> None:
         """Fill the fixed buffers. A padding row is a sequence of one token, in the scratch slot."""
-        count, padding = len(batch.spans), bucket.rows - len(batch.spans)
+        count, padding = batch.span_count, bucket.rows - batch.span_count
         rows = np.zeros(graphs.rows.shape, np.int64)
         rows[0, :count], rows[1, :count] = batch.positions, batch.offsets % self._tokens_per_block
         last_page_tokens = self._staged(rows[1, : bucket.rows].astype(np.int32) + 1)
@@ -145,18 +144,15 @@ class CudaBackend(FusedOps):
                 attention.plan(batch, table)
             return
         self._parts = [[] for _ in batch.tables]
-        first = 0
-        for kind, members in groupby(batch.spans, SpanKind.of):
-            spans = list(members)
-            self._plan_kind(batch, kind, spans, slice(first, first + len(spans) + 1))
-            first += len(spans)
+        for kind, spans in batch.kinds.items():
+            self._plan_kind(batch, kind, slice(spans.start, spans.stop + 1))
 
-    def _plan_kind(self, batch: ForwardBatch, kind: SpanKind, spans: Sequence[Span], bounds: slice) -> None:
+    def _plan_kind(self, batch: ForwardBatch, kind: SpanKind, bounds: slice) -> None:
         row_starts = batch.row_starts[bounds]
         # The indices stay on the host, where the planner reads them. A full last page counts as full, not 0.
         row_index = self._staged(row_starts - row_starts[0])
         last_page_tokens = self._staged(batch.offsets[row_starts[1:] - 1] % self._tokens_per_block + 1)
-        mask = self._item_mask(spans) if kind is SpanKind.PACKED else {}
+        mask = self._item_mask(batch.packings) if kind is SpanKind.PACKED else {}
 
         for group, table, wrappers, parts in zip(
             self._groups.attention, batch.tables, self._wrappers, self._parts, strict=True
@@ -186,9 +182,8 @@ class CudaBackend(FusedOps):
     def _staged(self, values: Ints) -> Tensor:
         return staged(values, self.device)
 
-    def _item_mask(self, spans: Sequence[Span]) -> dict[str, Any]:
+    def _item_mask(self, packings: Sequence[Packing]) -> dict[str, Any]:
         """FlashInfer reads these through raw pointers: it neither converts nor moves them."""
-        packings = [span.packing for span in spans if span.packing is not None]
         positions = np.zeros((len(packings), max(len(packing.positions) for packing in packings)), np.uint16)
         for row, packing in zip(positions, packings, strict=True):
             row[: len(packing.positions)] = packing.positions

@@ -56,4 +56,4 @@ class RankWorker:
 
     def _forward(self, spans: Sequence[Span]) -> None:
         batch = self._shard.batch(spans)
-        self._shard.forward(batch, upload(batch.tokens, self._shard.ops.device))
+        self._shard.forward(spans, batch, upload(batch.tokens, self._shard.ops.device))

@@ -1,0 +1,78 @@
+"""Handing each step's output from the engine's thread to the event loops that read it, in one call each."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from itertools import count
+
+import numpy as np
+from numpy.typing import NDArray
+
+from actors.engine.job import Job
+from actors.requests import Update
+from actors.streams import Outputs
+
+_STREAM_BITS = 40  # A job's id is its outlet's number above its stream's.
+_STREAM_MASK = (1 << _STREAM_BITS) - 1
+
+
+class Outlet:
+    """A reader of any number of streams, which numbers them itself and never uses a number twice.
+
+    Make it on the event loop on which `deliver` is to be called.
+    """
+
+    _numbers = count()
+
+    def __init__(self, deliver: Callable[[Outputs], None]) -> None:
+        self.number = next(self._numbers)
+        self._deliver = deliver
+        self._loop = asyncio.get_running_loop()
+
+    def job_id(self, stream: int) -> int:
+        return self.number << _STREAM_BITS | stream
+
+    def send(self, outputs: Outputs) -> None:
+        with suppress(RuntimeError):  # The loop has closed, and its readers with it.
+            self._loop.call_soon_threadsafe(self._deliver, outputs)
+
+
+class OpenJobs:
+    """The jobs that somebody is reading, by id. Only the engine's thread uses it."""
+
+    def __init__(self) -> None:
+        self._jobs: dict[int, Job] = {}
+        self._outlets: dict[int, tuple[Outlet, int]] = {}  # Each with the number of its open jobs.
+
+    def __iter__(self) -> Iterator[Job]:
+        return iter(self._jobs.values())
+
+    def add(self, job: Job, outlet: Outlet) -> None:
+        self._jobs[job.id] = job
+        self._outlets[outlet.number] = outlet, self._outlets.get(outlet.number, (outlet, 0))[1] + 1
+
+    def pop(self, job_id: int) -> Job | None:
+        if job := self._jobs.pop(job_id, None):
+            outlet, jobs = self._outlets.pop(job_id >> _STREAM_BITS)
+            if jobs > 1:
+                self._outlets[outlet.number] = outlet, jobs - 1
+        return job
+
+    def deliver(self, ids: NDArray[np.int64], tokens: NDArray[np.int32], changed: Iterable[Job]) -> None:
+        """Send a token to each of `ids`, and take the updates of `changed`. Jobs that are done leave."""
+        updates: defaultdict[int, list[tuple[int, Update | Exception]]] = defaultdict(list)
+        ended = []
+        for job in changed:
+            if job.id in self._jobs:
+                mail = (each for each in (job.update, job.error) if each is not None)
+                updates[job.id >> _STREAM_BITS] += [(job.id & _STREAM_MASK, each) for each in mail]
+                ended += [job.id] * job.done
+            job.update = None
+        readers = ids >> _STREAM_BITS
+        for number, (outlet, _) in self._outlets.items():
+            own = readers == number
+            if (streams := (ids[own] & _STREAM_MASK).tolist()) or updates.get(number):
+                outlet.send(Outputs(streams, tokens[own].tolist(), updates.get(number, ())))
+        for job_id in ended:
+            self.pop(job_id)
