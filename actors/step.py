@@ -1,10 +1,19 @@
 """One step of the model as plain data: what the scheduler hands a runner, and what comes back."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 from actors.requests import Sampling, TokenLogprob
 from kvcache.copies import PageCopy as PageCopy
+
+Ints = NDArray[np.int32]
+
+# In place of a row's token, where it could draw none.
+NOT_FINITE, ALL_BANNED = -1, -2
 
 
 # Spans and draws are not frozen, since a step makes hundreds and freezing triples what that costs.
@@ -77,10 +86,49 @@ class Span:
         return self.start + len(self.tokens)
 
 
+class NewRow(NamedTuple):
+    """A decoding sequence takes a row of the persistent batch, in place of any that had it."""
+
+    row: int
+    page_tables: Sequence[Sequence[int]]  # As a span's.
+    sampling: Sampling
+    history: Sequence[int]  # The tokens before its first input, with the whole prompt among them.
+    prompt_tokens: int
+    # Its first input is `token`, or else what the span with the index `token_from` draws in the step before.
+    token: int | None
+    token_from: int | None = None
+    logprobs: int | None = None
+    banned: frozenset[int] = frozenset()
+    banned_until: int = 0  # The first position at which they may be drawn.
+
+
+class SlotChange(NamedTuple):
+    row: int
+    group: int
+    block: int
+    slot: int
+
+
+class Decodes(NamedTuple):
+    """Rows that each compute the token which they drew last, and draw the next.
+
+    The runner keeps a row's tables, settings and last token from step to step, whether or not it takes part.
+    """
+
+    rows: Ints
+    starts: Ints  # The offset of each one's input.
+    new_rows: Sequence[NewRow] = ()  # They are among `rows`.
+    slots: Sequence[SlotChange] = ()  # No two have the same place. They apply after `new_rows`.
+
+
+NO_DECODES = Decodes(np.empty(0, np.int32), np.empty(0, np.int32))
+
+
 @dataclass(frozen=True, slots=True)
 class Step:
     spans: Sequence[Span]
     copies: Sequence[PageCopy] = ()
+    decodes: Decodes = NO_DECODES
 
 
 @dataclass(slots=True)
@@ -90,3 +138,19 @@ class SpanResult:
     target_logprobs: list[TokenLogprob] = field(default_factory=list)
     scores: list[list[float]] = field(default_factory=list)  # One list for each of `Labels.rows`.
     error: str | None = None  # This span alone failed, for instance on logits that are not finite.
+
+
+class StepResult(NamedTuple):
+    spans: Sequence[SpanResult]
+    tokens: Ints = NO_DECODES.rows  # One for each of the step's rows, in their order.
+    logprobs: Mapping[int, TokenLogprob] = {}  # By row, of those that asked and drew a token.
+
+
+class LaunchedStep(Protocol):
+    """A step whose forward pass is queued. Its `sample` comes before the next step's launch."""
+
+    def sample(self, allowed: Mapping[int, bytes]) -> None:
+        """Queue the draws. `allowed` has a mask like `SampleSpec.allowed` for each row with a grammar."""
+
+    def result(self) -> StepResult:
+        """Wait for the step's end."""
