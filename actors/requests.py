@@ -1,7 +1,7 @@
 """What an engine is asked and what it answers, in tokens. All of it is plain data that crosses processes."""
 
 import math
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
@@ -199,11 +199,18 @@ class Update:
         self.finish = later.finish
 
 
+# Takes an update on behalf of a stream's waiting reader, or returns False to have it yielded after all.
+Shortcut = Callable[[Update], bool]
+
+
 class TokenService(Protocol):
     """One engine, or a cluster of them."""
 
     @property
     def info(self) -> ModelInfo: ...
 
-    def stream(self, request: Request) -> AsyncGenerator[Update, None]:
-        """Run a request. Closing the generator, or cancelling its reader, frees the work."""
+    def stream(self, request: Request, shortcut: Shortcut | None = None) -> AsyncGenerator[Update, None]:
+        """Run a request. Closing the generator, or cancelling its reader, frees the work.
+
+        While the reader waits for the next update, one that is neither first nor last may go to `shortcut`.
+        """

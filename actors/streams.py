@@ -1,11 +1,11 @@
 """The output of many requests as one message a step, and its division among their readers."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import count
 from typing import NamedTuple
 
-from actors.requests import Update
+from actors.requests import Shortcut, Update
 
 
 class Outputs(NamedTuple):
@@ -19,13 +19,20 @@ class Outputs(NamedTuple):
 class Mailbox:
     """Holds one update, into which later ones are merged: a slow reader costs no more than its own answer."""
 
-    __slots__ = ("_error", "_reader", "_update", "number")
+    __slots__ = ("_error", "_reader", "_shortcut", "_update", "number")
 
-    def __init__(self, number: int) -> None:
+    def __init__(self, number: int, shortcut: Shortcut | None) -> None:
         self.number = number
+        self._shortcut = shortcut
         self._update: Update | None = None
         self._error: Exception | None = None
         self._reader: asyncio.Future[None] | None = None
+
+    def put_token(self, token: int) -> None:
+        if self._update is None:
+            self._update = Update([token])
+        else:
+            self._update.tokens.append(token)
 
     def put(self, mail: Update | Exception) -> None:
         if isinstance(mail, Exception):
@@ -34,8 +41,20 @@ class Mailbox:
             self._update = mail
         else:
             self._update.extend(mail)
-        if self._reader is not None and not self._reader.done():
-            self._reader.set_result(None)
+
+    def notify(self) -> None:
+        """Give what has been put to a waiting reader: by its shortcut, or else by waking it."""
+        reader, update = self._reader, self._update
+        if reader is None or reader.done():
+            return
+        if self._shortcut and update and not (self._error or update.report or update.finish):
+            try:
+                if self._shortcut(update):
+                    self._update = None
+                    return
+            except Exception as error:  # It is this reader's alone.
+                self._update, self._error, self._shortcut = None, error, None
+        reader.set_result(None)
 
     async def take(self) -> Update:
         """An error is raised once all that came before it has been taken."""
@@ -58,19 +77,29 @@ class Mailboxes:
     def __len__(self) -> int:
         return len(self._open)
 
-    def open(self) -> Mailbox:
+    def open(self, shortcut: Shortcut | None = None) -> Mailbox:
         number = next(self._numbers)
-        mailbox = self._open[number] = Mailbox(number)
+        mailbox = self._open[number] = Mailbox(number, shortcut)
         return mailbox
 
     def close(self, mailbox: Mailbox) -> None:
         del self._open[mailbox.number]
 
-    def deliver(self, outputs: Outputs) -> None:
-        """What is addressed to a stream that has closed is dropped."""
-        for stream, token in zip(outputs.streams, outputs.tokens, strict=True):
-            if mailbox := self._open.get(stream):
-                mailbox.put(Update([token]))
-        for stream, mail in outputs.updates:
-            if mailbox := self._open.get(stream):
-                mailbox.put(mail)
+    def deliver(self, *steps: Outputs) -> None:
+        """Steps that arrived together reach a reader together. Mail for a closed stream is dropped."""
+        filled: dict[int, Mailbox] = {}
+        for outputs in steps:
+            for stream, token in zip(outputs.streams, outputs.tokens, strict=True):
+                if mailbox := self._open.get(stream):
+                    mailbox.put_token(token)
+                    filled[stream] = mailbox
+            for stream, mail in outputs.updates:
+                if mailbox := self._open.get(stream):
+                    mailbox.put(mail)
+                    filled[stream] = mailbox
+        for mailbox in filled.values():
+            mailbox.notify()
+
+    def fail(self, error: Callable[[], Exception]) -> None:
+        """End every open stream, each with an error of its own."""
+        self.deliver(Outputs(updates=[(stream, error()) for stream in self._open]))

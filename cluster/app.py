@@ -72,7 +72,7 @@ def bind_replicas(
         **options,
     )
     shares = {tenant.name: tenant.cache_share for tenant in config.tenants}
-    return replica.bind(config.engine(), index, shares, revision_is_required), index
+    return replica.bind(config.engine(), index, shares, revision_is_required, config.drain_timeout_s), index
 
 
 def _deployment(target: Any, name: str, resources: dict[str, int] | None = None, **options: Any) -> Any:

@@ -20,7 +20,7 @@ from actors.engine.purging import Purger
 from actors.engine.reporting import status_of
 from actors.engine.scheduler import Scheduler, SchedulerLimits
 from actors.engine.startup import Placement, open_parts
-from actors.requests import GenerateRequest, Request, UnavailableError, Update
+from actors.requests import GenerateRequest, Request, Shortcut, UnavailableError, Update
 from actors.step import SpanResult, Step
 from actors.streams import Mailboxes
 from kvcache import KvCacheManager
@@ -82,13 +82,15 @@ class EngineCore:
         """Nothing happens if it has ended, or never began."""
         self._loop.cancel(outlet.job_id(stream))
 
-    async def stream(self, request: Request, *, fetched: range = range(0)) -> AsyncGenerator[Update, None]:
+    async def stream(
+        self, request: Request, shortcut: Shortcut | None = None, *, fetched: range = range(0)
+    ) -> AsyncGenerator[Update, None]:
         """One request's updates. The streams of one event loop share an outlet."""
         if (loop := asyncio.get_running_loop()) not in self._readers:
             mailboxes = Mailboxes()
             self._readers[loop] = Outlet(mailboxes.deliver), mailboxes
         outlet, mailboxes = self._readers[loop]
-        mailbox, finished = mailboxes.open(), False
+        mailbox, finished = mailboxes.open(shortcut), False
         try:
             await self.submit(request, outlet, mailbox.number, fetched)
             while not finished:

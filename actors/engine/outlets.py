@@ -62,13 +62,19 @@ class OpenJobs:
     def deliver(self, ids: NDArray[np.int64], tokens: NDArray[np.int32], changed: Iterable[Job]) -> None:
         """Send a token to each of `ids`, and take the updates of `changed`. Jobs that are done leave."""
         updates: defaultdict[int, list[tuple[int, Update | Exception]]] = defaultdict(list)
+        plain: dict[int, int] = {}
         ended = []
         for job in changed:
             if job.id in self._jobs:
-                mail = (each for each in (job.update, job.error) if each is not None)
-                updates[job.id >> _STREAM_BITS] += [(job.id & _STREAM_MASK, each) for each in mail]
-                ended += [job.id] * job.done
+                if job.update and not (job.done or job.error) and _is_one_token(job.update):
+                    plain[job.id] = job.update.tokens[0]
+                else:
+                    mail = (each for each in (job.update, job.error) if each is not None)
+                    updates[job.id >> _STREAM_BITS] += [(job.id & _STREAM_MASK, each) for each in mail]
+                    ended += [job.id] * job.done
             job.update = None
+        if plain:
+            ids, tokens = np.append(ids, list(plain)), np.append(tokens, list(plain.values()))
         readers = ids >> _STREAM_BITS
         for number, (outlet, _) in self._outlets.items():
             own = readers == number
@@ -76,3 +82,7 @@ class OpenJobs:
                 outlet.send(Outputs(streams, tokens[own].tolist(), updates.get(number, ())))
         for job_id in ended:
             self.pop(job_id)
+
+
+def _is_one_token(update: Update) -> bool:
+    return len(update.tokens) == 1 and not (update.report or update.logprobs or update.finish)

@@ -3,9 +3,10 @@
 import asyncio
 import secrets
 from collections import Counter, defaultdict
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
 from functools import partial
+from typing import NamedTuple
 
 from actors.frontend.allowance import TOKEN_BYTES
 from actors.frontend.caching import PolicyMaker, cache_policy, written_tokens
@@ -28,6 +29,17 @@ from actors.requests import (
 # Enough to fill an engine's batch, and few enough that one large request does not fill its queue.
 CHOICES_AT_ONCE = 256
 _LOGPROB_BYTES = 128  # For a token's own, and for each alternative.
+_SHORT_UPDATE_TOKENS = 16  # A longer one may need a thread, so it takes no shortcut.
+
+
+class Sink(NamedTuple):
+    """Takes the pieces between a choice's first and last as they arrive, so that no task wakes for them.
+
+    It is used only while the reader has dealt with every chunk and waits for the next, which keeps the order.
+    """
+
+    write: Callable[[Choice], None]
+    ready: Callable[[], bool] = lambda: True
 
 
 class Conversation:
@@ -64,6 +76,7 @@ class Conversation:
         self._written: dict[int, dict[float, int]] = {}  # By prompt.
         self._echoes: defaultdict[int, asyncio.Future[Echo]] = defaultdict(asyncio.Future)  # By prompt.
         self._completion_tokens = 0
+        self._unread = 0  # Pieces that have been yielded, and that the reader has not come back from.
 
     @property
     def most_tokens(self) -> int:
@@ -72,44 +85,63 @@ class Conversation:
         echoed = sum(len(prompt.tokens) for prompt in self.prompts) if options.echo else 0
         return (sum(self._budgets) + echoed) * options.n * (1 + (options.logprobs or 0))
 
-    async def stream(self) -> AsyncGenerator[Chunk, None]:
-        """The choices' pieces as they come. Closing the stream frees the work."""
+    async def stream(self, sink: Sink | None = None) -> AsyncGenerator[Chunk, None]:
+        """The choices' pieces as they come, but for those that `sink` takes. Closing it frees the work."""
+        run = partial(self._run, sink)
         if self._options.use_beam_search:
             width = min(len(self.prompts), max(1, CHOICES_AT_ONCE // self._options.n))
             pieces = merge(map(self._search, range(len(self.prompts))), width)
         elif self._choices == 1:
-            pieces = self._run(0)
+            pieces = run(0)
         else:
-            pieces = merge(map(self._run, range(self._choices)), min(self._choices, CHOICES_AT_ONCE))
+            pieces = merge(map(run, range(self._choices)), min(self._choices, CHOICES_AT_ONCE))
         unfinished = self._choices
         async with aclosing(pieces):
             async for piece in pieces:
                 unfinished -= piece.finish_reason is not None
                 yield Chunk(piece, None if unfinished else self.usage())
                 self._allowance.release(self._size_bytes(piece))
+                self._unread -= 1
 
     async def reply(self) -> Reply:
         choices = [Choice(index) for index in range(self._choices)]
-        async with aclosing(self.stream()) as chunks:
+
+        def keep(piece: Choice) -> None:
+            self._allowance.hold(self._size_bytes(piece))
+            choices[piece.index].extend(piece)
+
+        async with aclosing(self.stream(Sink(keep))) as chunks:
             async for chunk in chunks:
-                self._allowance.hold(self._size_bytes(chunk.choice))
-                choices[chunk.choice.index].extend(chunk.choice)
+                keep(chunk.choice)
         return Reply(choices, self.usage())
 
-    async def _run(self, index: int) -> AsyncGenerator[Choice, None]:
+    async def _run(self, sink: Sink | None, index: int) -> AsyncGenerator[Choice, None]:
         prompt, choice = divmod(index, self._options.n)
         transcript = Transcript(index, self.prompts[prompt], self._options, self._encoder.tokenizer)
         # The first choice reads the prompt for all. Shielded, so that one's end does not cancel the future.
         echo = await asyncio.shield(self._echoes[prompt]) if self._options.echo and choice else None
         owes_echo = self._options.echo and not choice
-        async with aclosing(self._service.stream(self._request(prompt, choice))) as updates:
+        last: Choice | None = None  # Once the shortcut has met the end, such as a stop string.
+
+        def shortcut(update: Update) -> bool:
+            nonlocal last
+            if not sink or self._unread or len(update.tokens) > _SHORT_UPDATE_TOKENS or not sink.ready():
+                return False
+            piece = transcript.read(update)
+            if piece.finish_reason:
+                last = piece
+                return False
+            sink.write(piece)
+            return True
+
+        async with aclosing(self._service.stream(self._request(prompt, choice), shortcut)) as updates:
             async for update in updates:
                 if update.report is not None:
                     self._note(prompt, update.report)
                 if owes_echo:
                     echo, owes_echo = await self._echo(prompt, update), False
                     self._share(prompt, echo)
-                piece, echo = await self._read(transcript, update, echo), None
+                piece, echo = self._queue(last or await self._read(transcript, update, echo)), None
                 if piece.finish_reason:
                     break
                 yield piece
@@ -144,7 +176,7 @@ class Conversation:
                 transcript, Update(beam.tokens, beam.logprobs, finish=beam.finish), echo
             )
             self._completion_tokens += transcript.generated_tokens
-            yield choice
+            yield self._queue(choice)
 
     async def _echo(self, index: int, update: Update) -> Echo:
         prompt, logprobs = (
@@ -161,8 +193,12 @@ class Conversation:
 
     async def _read(self, transcript: Transcript, update: Update, echo: Echo | None) -> Choice:
         # An update is long if it is a beam, or if its reader has fallen behind.
-        piece = await self._allowance.compute(len(update.tokens) * 4, partial(transcript.read, update, echo))
+        return await self._allowance.compute(len(update.tokens) * 4, partial(transcript.read, update, echo))
+
+    def _queue(self, piece: Choice) -> Choice:
+        """Account for a piece until the reader has dealt with it."""
         self._allowance.hold(self._size_bytes(piece))
+        self._unread += 1
         return piece
 
     def _size_bytes(self, piece: Choice) -> int:

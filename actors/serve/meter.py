@@ -1,11 +1,12 @@
 """What a replica counts of its requests.
 
-An ingress keeps no counts. It sends what only it knows along with each call, so every ingress reports the
+An ingress keeps no counts. It sends what only it knows along with each request, so every ingress reports the
 same totals, and none are lost with it.
 """
 
 from bisect import bisect_left
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, get_args
 
@@ -80,44 +81,55 @@ class ReplicaMetrics(NamedTuple):
     index_lag_s: float | None = None  # Added by the ingress. None: the index has not shown it this replica.
 
 
+class _Attempt(NamedTuple):
+    request: Request
+    ticket: Ticket
+    began: float
+
+
 class Meter:
-    """Adds one attempt to the totals."""
+    """Adds the streams of one link to the totals."""
 
-    def __init__(self, totals: Totals, request: Request, ticket: Ticket, now: float) -> None:
+    def __init__(self, totals: Totals) -> None:
         self._totals = totals
-        self._request = request
-        self._ticket = ticket
-        self._began = now - ticket.age_s
-        self._updated: float | None = None
-        self._outcome: Outcome | None = None
-        totals.failovers += ticket.failover
+        self._attempts: dict[int, _Attempt] = {}
+        self._updated: dict[int, float] = {}  # When each stream last had output, if it has had any.
 
-    def record(self, update: Update, now: float) -> None:
-        totals = self._totals
+    def begin(self, stream: int, request: Request, ticket: Ticket, now: float) -> None:
+        self._attempts[stream] = _Attempt(request, ticket, now - ticket.age_s)
+        self._totals.failovers += ticket.failover
+
+    def record_tokens(self, streams: Sequence[int], now: float) -> None:
+        """A token for each of these. Most had their last in the same step, and are counted together."""
+        totals, updated = self._totals, self._updated
+        still_open = list(filter(updated.__contains__, streams))
+        totals.generation_tokens += len(still_open)
+        for last, count in Counter(map(updated.__getitem__, still_open)).items():
+            totals.inter_token.add(now - last, count)
+        updated.update(dict.fromkeys(still_open, now))
+
+    def record(self, stream: int, update: Update, now: float) -> None:
+        totals, (request, ticket, began) = self._totals, self._attempts[stream]
         totals.generation_tokens += len(update.tokens) + sum(len(beam.tokens) for beam in update.beams)
-        if self._updated is None:
-            if not self._ticket.resumed:
-                totals.first_token.add(now - self._began)
+        if (last := self._updated.get(stream)) is None:
+            if not ticket.resumed:
+                totals.first_token.add(now - began)
                 if update.report:
-                    self._record_prompt(update.report)
+                    self._record_prompt(request, ticket, update.report)
             totals.inter_token.add(0, len(update.tokens[1:]))  # They come with the first.
         elif update.tokens:
-            totals.inter_token.add((now - self._updated) / len(update.tokens), len(update.tokens))
-        self._updated = now
-        if update.finish:
-            self.end(update.finish, now)
+            totals.inter_token.add((now - last) / len(update.tokens), len(update.tokens))
+        self._updated[stream] = now
 
-    def end(self, outcome: Outcome, now: float) -> None:
-        """Only the first call counts."""
-        if self._outcome is None:
-            self._outcome = outcome
-            self._totals.outcomes[outcome] += 1
-            if self._updated is not None and outcome != "failed":
-                self._totals.end_to_end.add(now - self._began)
+    def end(self, stream: int, outcome: Outcome, now: float) -> None:
+        began = self._attempts.pop(stream).began
+        self._totals.outcomes[outcome] += 1
+        if self._updated.pop(stream, None) is not None and outcome != "failed":
+            self._totals.end_to_end.add(now - began)
 
-    def _record_prompt(self, report: CacheReport) -> None:
-        totals, ticket, tenant = self._totals, self._ticket, self._request.cache.tenant
-        totals.prompt_tokens[tenant] += prompt_tokens(self._request)
+    def _record_prompt(self, request: Request, ticket: Ticket, report: CacheReport) -> None:
+        totals, tenant = self._totals, request.cache.tenant
+        totals.prompt_tokens[tenant] += prompt_tokens(request)
         for tier, tokens in report.hit_tokens.items():
             totals.hit_tokens[tenant, tier] += tokens
         if report.miss_reason:

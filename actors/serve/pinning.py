@@ -5,7 +5,6 @@ late, and it mixes up calls made for one HTTP request. So this file, and no othe
 """
 
 import asyncio
-from collections.abc import AsyncGenerator
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -13,6 +12,7 @@ import grpc  # type: ignore[import-untyped]
 import ray
 from ray import serve
 from ray.exceptions import RayError
+from ray.serve._private.common import RUNNING_REQUESTS_KEY
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
@@ -66,7 +66,7 @@ class PinnedHandle:
 
     def __init__(self, handle: DeploymentHandle[Any]) -> None:
         self._handle = handle
-        self._methods: dict[tuple[str, bool, bool], DeploymentHandle[Any]] = {}
+        self._methods: dict[tuple[str, bool], DeploymentHandle[Any]] = {}
         self._router: Any = handle.options()._router
         self._lanes: WeakValueDictionary[tuple[str | None, str, str], asyncio.Semaphore]
         self._lanes = WeakValueDictionary()
@@ -83,28 +83,12 @@ class PinnedHandle:
     ) -> Any:
         """None is any replica. `bulk` sends the arguments and the result through Ray's object store."""
         async with self._lane(replica, method, caller):
-            response = self._send(replica, method, args, stream=False, bulk=bulk)
+            response = self._send(replica, method, args, bulk=bulk)
             try:
                 return await response
             except BaseException:
                 _cancel(response)
                 raise
-
-    async def stream(
-        self, replica: str, method: str, *args: Any, caller: str = ""
-    ) -> AsyncGenerator[Any, None]:
-        """Closing the generator cancels the call."""
-        response = None
-        try:
-            async with self._lane(replica, method, caller):
-                response = self._send(replica, method, args, stream=True, bulk=False)
-                await response._fetch_future_result_async()  # The replica has accepted it.
-            async for item in response:
-                yield item
-        except BaseException:
-            if response is not None:
-                _cancel(response)
-            raise
 
     def _running(self) -> dict[str, Any]:
         router = self._router._asyncio_router.request_router
@@ -113,13 +97,12 @@ class PinnedHandle:
     def _lane(self, replica: str | None, method: str, caller: str) -> asyncio.Semaphore:
         return self._lanes.setdefault((replica, method, caller), asyncio.Semaphore(_CALLS_PER_LANE))
 
-    def _send(
-        self, replica: str | None, method: str, args: tuple[Any, ...], *, stream: bool, bulk: bool
-    ) -> Any:
-        handle = self._methods.get((method, stream, bulk))
+    def _send(self, replica: str | None, method: str, args: tuple[Any, ...], *, bulk: bool) -> Any:
+        handle = self._methods.get((method, bulk))
         if handle is None:
-            handle = self._handle.options(method_name=method, stream=stream, _by_reference=bulk)
-            self._methods[method, stream, bulk] = handle
+            handle = self._methods[method, bulk] = self._handle.options(
+                method_name=method, _by_reference=bulk
+            )
         return handle.remote(*args, **{_TARGET: replica})
 
 
@@ -128,6 +111,11 @@ def fewest_replicas() -> int:
     context = serve.get_replica_context()
     scaling = context._deployment_config.autoscaling_config
     return int(scaling.min_replicas if scaling else context.world_size)
+
+
+def autoscaling_stats(ongoing_requests: int) -> dict[str, int]:
+    """For `record_autoscaling_stats`. The autoscaler takes this in place of its own count of calls."""
+    return {RUNNING_REQUESTS_KEY: ongoing_requests}
 
 
 def _cancel(response: Any) -> None:

@@ -2,11 +2,8 @@
 
 import asyncio
 import gc
-import logging
 import math
-import time
-from collections.abc import AsyncGenerator
-from contextlib import aclosing, suppress
+from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
@@ -14,24 +11,16 @@ import ray
 from ray import serve
 
 from actors.config import EngineConfig
-from actors.requests import (
-    GenerateRequest,
-    InvalidRequestError,
-    ModelInfo,
-    QueueFullError,
-    Request,
-    RequestFailedError,
-    UnavailableError,
-    Update,
-)
-from actors.serve.coalescing import coalesced
+from actors.requests import ModelInfo, UnavailableError
 from actors.serve.fetching import with_model_fetched
 from actors.serve.index import IndexAddress, open_index
-from actors.serve.meter import Meter, ReplicaMetrics, Ticket, Totals
-from actors.serve.peers import PeerFetch, Peers
-from actors.serve.pinning import PinnedHandle, fewest_replicas
+from actors.serve.link import LinkAddress
+from actors.serve.meter import ReplicaMetrics, Totals
+from actors.serve.peers import Peers
+from actors.serve.pinning import PinnedHandle, autoscaling_stats, fewest_replicas
 from actors.serve.rank_actors import ActorRank
-from actors.serve.tracing import REQUEST_ID, log_request_ids
+from actors.serve.streaming import StreamServer
+from actors.serve.tracing import log_request_ids
 from actors.worker.importing import long_lived
 from kvcache.events import CacheEvent, Changes, PageRecord, SharedRetention, Snapshot
 from kvcache.keys import Key
@@ -43,11 +32,6 @@ from router.index.publisher import Publisher
 from router.index.purges import PurgeSync
 from router.status import ReplicaStatus
 
-logger = logging.getLogger(__name__)
-
-# A message costs about a millisecond of processor time, so each stream sends less often as streams multiply.
-_GAP_PER_STREAM_S = 0.02
-_LONGEST_GAP_S = 0.2
 _BRIEF_WAIT_S = 1.0
 
 
@@ -57,6 +41,7 @@ class ReplicaInfo(NamedTuple):
     max_batch_size: int
     model: str
     revision: str | None
+    link: LinkAddress
     has_served: bool = False
 
 
@@ -68,7 +53,12 @@ class EventPage(NamedTuple):
 
 class Replica:
     async def __init__(  # type: ignore[misc]
-        self, config: EngineConfig, index: IndexAddress, shares: dict[str, float], revision_is_required: bool
+        self,
+        config: EngineConfig,
+        index: IndexAddress,
+        shares: dict[str, float],
+        revision_is_required: bool,
+        drain_timeout_s: float,
     ) -> None:
         with long_lived():
             from actors.engine.core import EngineCore
@@ -76,6 +66,7 @@ class Replica:
 
         log_request_ids()
         self._config = config
+        self._drain_timeout_s = drain_timeout_s
         config = await with_model_fetched(config, revision_is_required, weights=True)
         context = serve.get_replica_context()
         self._id: str = context.replica_id.unique_id
@@ -87,9 +78,9 @@ class Replica:
         gc.freeze()  # Loading the model has imported more.
         siblings = PinnedHandle(serve.get_deployment_handle(context.deployment, context.app_name))
         self._peers = Peers(self._engine, siblings, self._id)
-        self._streams = 0
-        self._prompts: dict[str, list[int]] = {}
         self._totals = Totals()
+        self._streams = StreamServer(self._engine, self._peers, self._totals)
+        await self._streams.listen(ray.util.get_node_ip_address())
         self._stats = CacheStats({}, {})
         self._counting: asyncio.Task[None] | None = None
         self._index = open_index(index, context.app_name)
@@ -99,9 +90,10 @@ class Replica:
         self._publishing = asyncio.create_task(Publisher(self._index, self._id, self).run())
 
     async def __del__(self) -> None:
-        """Serve calls this once the last request has ended, and waits for it."""
+        """Serve calls this once it has told the ingresses that the replica is leaving, and waits for it."""
         if not hasattr(self, "_publishing") or self._publishing.done():
             return
+        await self._streams.drain(self._drain_timeout_s)
         await self._peers.hand_over()
         self._reconciling.cancel()
         self._publishing.cancel()
@@ -111,59 +103,20 @@ class Replica:
     async def check_health(self) -> None:
         self._engine.check_health()
 
+    async def record_autoscaling_stats(self) -> dict[str, int]:
+        return autoscaling_stats(self._streams.open_streams)
+
     async def info(self) -> ReplicaInfo:
         if not self._totals.outcomes.total():  # A purge may have passed it over just before Serve listed it.
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._purges.once(), _BRIEF_WAIT_S)
         engine, config = self._engine, self._config
         replicas, has_served = serve.get_replica_context().world_size, self._totals.outcomes.total() > 0
-        return ReplicaInfo(
-            engine.info, replicas, engine.plan.max_batch_size, config.model, config.revision, has_served
-        )
+        size, link = engine.plan.max_batch_size, self._streams.address
+        return ReplicaInfo(engine.info, replicas, size, config.model, config.revision, link, has_served)
 
     async def fewest_replicas(self) -> int:
         return fewest_replicas()
-
-    async def hold_prompt(self, name: str, tokens: list[int]) -> AsyncGenerator[bool, None]:
-        """Keep a prompt for the requests that name it, until this call is cancelled."""
-        self._prompts[name] = tokens
-        try:
-            yield True
-            await asyncio.Future()
-        finally:
-            del self._prompts[name]
-
-    async def stream(
-        self, request: Request, fetch: PeerFetch | None, ticket: Ticket, held_prompt: str | None
-    ) -> AsyncGenerator[Update | Exception, None]:
-        """A refusal travels as a value: Serve would log a raised one as a crash, and wrap it in its own."""
-        REQUEST_ID.set(ticket.request_id)
-        if held_prompt is not None and isinstance(request, GenerateRequest):
-            if held_prompt not in self._prompts:
-                yield UnavailableError("the call that held the prompt has failed")
-                return
-            request = replace(request, prompt=self._prompts[held_prompt])
-        meter = Meter(self._totals, request, ticket, time.monotonic())
-        self._streams += 1
-        try:
-            fetched = await self._peers.fetch(fetch) if fetch else range(0)
-            async with aclosing(self._engine.stream(request, fetched=fetched)) as updates:
-                async for update in coalesced(updates, self._gap_s):
-                    meter.record(ticket.explain(update), time.monotonic())
-                    yield update
-        except (InvalidRequestError, QueueFullError) as error:
-            meter.end("refused", time.monotonic())
-            yield error
-        except (RequestFailedError, UnavailableError) as error:
-            logger.warning("The request failed on replica %s: %s.", self._id, error)
-            meter.end("failed", time.monotonic())
-            yield error
-        finally:
-            meter.end("closed", time.monotonic())
-            self._streams -= 1
-
-    def _gap_s(self) -> float:
-        return min(_LONGEST_GAP_S, _GAP_PER_STREAM_S * self._streams)
 
     async def describe(self) -> dict[str, Any]:
         node = ray.get_runtime_context().get_node_id()

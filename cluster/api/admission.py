@@ -9,7 +9,7 @@ from threading import Lock
 from typing import TypeVar
 
 from actors.frontend.allowance import Allowance
-from actors.requests import InvalidRequestError, ModelInfo, Request, TokenService, Update
+from actors.requests import InvalidRequestError, ModelInfo, Request, Shortcut, TokenService, Update
 from actors.threads import FairThreads
 from cluster.api.errors import ApiError
 from cluster.api.quota import Quota
@@ -141,8 +141,10 @@ class PacedService:
     def info(self) -> ModelInfo:
         return self._service.info
 
-    async def stream(self, request: Request) -> AsyncGenerator[Update, None]:
+    async def stream(
+        self, request: Request, shortcut: Shortcut | None = None
+    ) -> AsyncGenerator[Update, None]:
         await self._starts.enter()
-        async with aclosing(self._service.stream(request)) as updates:
+        async with aclosing(self._service.stream(request, shortcut)) as updates:
             async for update in updates:
                 yield update

@@ -10,7 +10,7 @@ from typing import Any
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from cluster.api.settings import Limits
-from cluster.api.transport import STOPPED_READING
+from cluster.api.transport import STOPPED_READING, BodyWriter
 
 logger = logging.getLogger(__name__)
 
@@ -123,6 +123,8 @@ class Connection(HttpToolsProtocol):
             self._reading, self._idle, self._head_bytes = True, False, 0
             self._body_credit = _FREE_CHUNKS * _CHUNK_BYTES
             super().on_message_begin()
+            writer: Any = BodyWriter(self.transport, self.flow)
+            self.scope.setdefault("extensions", {})[BodyWriter.EXTENSION] = writer
 
     def on_url(self, url: bytes) -> None:
         if self._head_fits(len(url)):

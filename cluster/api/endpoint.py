@@ -2,7 +2,7 @@
 
 import time
 import traceback
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -14,9 +14,10 @@ from starlette.responses import Response
 from starlette.types import Send
 
 from actors.frontend.caching import cache_policy
+from actors.frontend.conversation import Conversation, Sink
 from actors.frontend.options import NamespaceOptions, Options
 from actors.frontend.prompts import Encoder, Prompt
-from actors.frontend.replies import Usage
+from actors.frontend.replies import Choice, Chunk, Usage
 from actors.frontend.rerank import Reranker
 from actors.frontend.tokenizer import Tokenizer
 from actors.requests import CachePolicy, InvalidRequestError, TokenService
@@ -28,7 +29,7 @@ from cluster.api.serializing import dump_pieces
 from cluster.api.service import ClusterService
 from cluster.api.settings import Limits, Tenant
 from cluster.api.tenants import Keyring, PublicPrefixes, Terms
-from cluster.api.transport import WholeReply, while_connected
+from cluster.api.transport import BodyWriter, WholeReply, while_connected
 
 T = TypeVar("T")
 
@@ -83,6 +84,7 @@ class Call:
     admission: RequestBudget
     service: TokenService  # For running the model.
     body_bytes: int
+    writer: BodyWriter | None
     began_at: float = field(default_factory=time.time)
 
     def policy(self, options: NamespaceOptions, prompt: Prompt) -> CachePolicy:
@@ -101,6 +103,18 @@ class Call:
         except OutOfTimeError:
             reason = f"takes too long to turn into tokens; the limit is {most_s:g} s (limits.max_cpu_s)"
             raise InvalidRequestError("body", reason) from None
+
+    def chunks(
+        self, conversation: Conversation, events: Callable[[Choice], bytes]
+    ) -> AsyncGenerator[Chunk, None]:
+        """For a streamed reply of any API, which must yield its first event before it reads a second chunk.
+
+        While the client keeps up, the pieces between a choice's first and last are not among these. They go
+        straight to the socket, as `events` words them.
+        """
+        if (writer := self.writer) is None:
+            return conversation.stream()
+        return conversation.stream(Sink(lambda piece: writer.write(events(piece)), writer.ready))
 
     async def reply(self, content: object, tokens: int) -> Response:
         """`tokens` is about how many tokens, logprobs or scores the content holds."""
@@ -130,7 +144,8 @@ class Endpoint(Generic[B]):
                 data = await read_body(request, served.limits, admission.body)
                 admission.choices.resize(1)
                 response = await while_connected(
-                    request.receive, self._handle(served, tenant, admission, data)
+                    request.receive,
+                    self._handle(served, tenant, admission, data, BodyWriter.of(request.scope)),
                 )
             except Exception as error:
                 hung_up = isinstance(error, ClientDisconnect)
@@ -143,7 +158,12 @@ class Endpoint(Generic[B]):
             await response(request.scope, request.receive, send)
 
     async def _handle(
-        self, served: Served, tenant: Tenant, admission: RequestBudget, data: bytearray
+        self,
+        served: Served,
+        tenant: Tenant,
+        admission: RequestBudget,
+        data: bytearray,
+        writer: BodyWriter | None,
     ) -> Response:
         size = len(data)
         body = await admission.compute(size, partial(self._parse, data, served.limits, admission))
@@ -154,7 +174,7 @@ class Endpoint(Generic[B]):
         encoder = Encoder(served.tokenizer, served.service.info, admission)
         service = PacedService(served.service, served.capacity.starts[tenant.name])
         return await self.handler(
-            Call(served, encoder, tenant, Terms(tenant), admission, service, size), body
+            Call(served, encoder, tenant, Terms(tenant), admission, service, size, writer), body
         )
 
     def _parse(self, data: bytearray, limits: Limits, admission: RequestBudget) -> B:

@@ -18,11 +18,12 @@ from actors.frontend.replies import Choice
 from actors.requests import InvalidRequestError
 from cluster.api.endpoint import Body, Call, usage_fields
 from cluster.api.limits import check_reply
-from cluster.api.serializing import Rows, dump_pieces
+from cluster.api.serializing import Rows, dump, dump_pieces
 from cluster.api.transport import EventStream, event
 
 _LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks.
 _LONG_EVENT_TOKENS = 512
+_PLACEHOLDER = "<text>"
 
 
 class StreamOptions(Options):
@@ -84,12 +85,16 @@ class Writer(ABC):
         self._stall_s = call.served.limits.max_stall_s
         self._body = body
         self._conversation = conversation
-        self._head = {
+        self._head: dict[str, Any] = {
             "id": f"{self.id_prefix}-{secrets.token_hex(16)}",
             "object": self.chunk_object if body.stream else self.reply_object,
             "created": int(time.time()),
             "model": call.served.name,
         }
+        if body.stream and body.stream_options.include_usage:
+            self._head["usage"] = None
+        self._only_text = body.logprobs is None and not body.return_token_ids
+        self._templates: dict[int, tuple[bytes, bytes]] = {}  # By choice: what stands around an event's text.
 
     @abstractmethod
     def content(self, choice: Choice, first: bool) -> dict[str, Any]:
@@ -110,18 +115,16 @@ class Writer(ABC):
         )
 
     async def _events(self) -> AsyncGenerator[bytes, None]:
-        include_usage = self._body.stream_options.include_usage
-        head = self._head | ({"usage": None} if include_usage else {})
         admission = self._request.admission
         begun: set[int] = set()
-        async with aclosing(self._conversation.stream()) as chunks:
+        async with aclosing(self._request.chunks(self._conversation, self._later_event)) as chunks:
             async for chunk in chunks:
                 piece, first = chunk.choice, chunk.choice.index not in begun
                 begun.add(piece.index)
-                content = head | {"choices": Rows([self._choice(piece, first=first)])}
                 if (tokens := self._tokens(piece, first=first)) < _LONG_EVENT_TOKENS:
-                    data = event(content)
+                    data = event(self._chunk(piece, first=True)) if first else self._later_event(piece)
                 else:
+                    content = self._chunk(piece, first=first)
                     parts = await admission.in_thread(tokens, partial(dump_pieces, content, admission))
                     yield b"data: " + parts[0]
                     for part in parts[1:]:
@@ -130,10 +133,23 @@ class Writer(ABC):
                     admission.release(sum(map(len, parts)))
                     data, parts = b"\n\n", []
                 if chunk.usage is not None:
-                    if include_usage:
-                        data += event(head | {"choices": []} | usage_fields(chunk.usage))
+                    if self._body.stream_options.include_usage:
+                        data += event(self._head | {"choices": []} | usage_fields(chunk.usage))
                     data += b"data: [DONE]\n\n"
                 yield data
+
+    def _later_event(self, piece: Choice) -> bytes:
+        """For any piece but a choice's first. Most differ from one another only in their text."""
+        if not self._only_text or piece.reasoning or piece.tool_calls or piece.finish_reason:
+            return event(self._chunk(piece, first=False))
+        if (template := self._templates.get(piece.index)) is None:
+            sample = event(self._chunk(Choice(piece.index, _PLACEHOLDER), first=False))
+            before, _, after = sample.rpartition(dump(_PLACEHOLDER))
+            template = self._templates[piece.index] = before, after
+        return dump(piece.text).join(template)
+
+    def _chunk(self, piece: Choice, *, first: bool) -> dict[str, Any]:
+        return self._head | {"choices": Rows([self._choice(piece, first=first)])}
 
     def _tokens(self, choice: Choice, *, first: bool) -> int:
         """About how many the choice's JSON holds."""

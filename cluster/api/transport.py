@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
+from uvicorn.protocols.http.flow_control import FlowControl
 
 from cluster.api.errors import ApiError, error_json, openai_error
 from cluster.api.serializing import PIECE_BYTES, dump
@@ -62,6 +63,32 @@ async def _send_body(send: Send, data: bytes, stall_s: float | None, *, more: bo
             await send(
                 {"type": "http.response.body", "body": data[start:end], "more_body": more or end < len(data)}
             )
+
+
+class BodyWriter:
+    """Adds to a chunked reply that has begun, past the layers of ASGI.
+
+    Saltern's own server offers one as an extension in the scope. Behind Serve's proxy there is none.
+    """
+
+    EXTENSION = "saltern.body_writer"
+
+    def __init__(self, transport: asyncio.Transport, flow: FlowControl) -> None:
+        self._transport = transport
+        self._flow = flow
+
+    @classmethod
+    def of(cls, scope: Scope) -> "BodyWriter | None":
+        writer: BodyWriter | None = (scope.get("extensions") or {}).get(cls.EXTENSION)
+        return writer
+
+    def ready(self) -> bool:
+        """False if the client is behind, or gone."""
+        return not (self._flow.write_paused or self._transport.is_closing())
+
+    def write(self, data: bytes) -> None:
+        if data:  # An empty chunk would end the reply.
+            self._transport.write(b"%x\r\n%b\r\n" % (len(data), data))
 
 
 class Exchange(Response):

@@ -7,7 +7,6 @@ import time
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing
-from dataclasses import replace
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -22,6 +21,7 @@ from actors.requests import (
     QueueFullError,
     Request,
     ScoreRequest,
+    Shortcut,
     UnavailableError,
     Update,
     prompt_tokens,
@@ -29,12 +29,12 @@ from actors.requests import (
 from actors.serve.index import IndexAddress, open_index
 from actors.serve.meter import ReplicaMetrics, Ticket
 from actors.serve.peers import PeerFetch
-from actors.serve.pinning import CALL_ERRORS, PinnedHandle
+from actors.serve.pinning import PinnedHandle
 from actors.serve.replica import ReplicaInfo
 from actors.serve.tracing import REQUEST_ID
 from cluster.config import ClusterConfig
 from cluster.ingress.failover import Progress
-from cluster.ingress.member import POLL_S, Member
+from cluster.ingress.member import POLL_S
 from cluster.ingress.prompts import RoutedPrompt
 from cluster.ingress.purging import ClusterPurger
 from cluster.ingress.replica_set import Answers, ReplicaSet
@@ -127,9 +127,12 @@ class Dispatcher:
     async def healthy(self) -> bool:
         return self._replica_set.started and bool(await self._replica_set.wait_for())
 
-    async def stream(self, request: Request) -> AsyncGenerator[Update, None]:
+    async def stream(
+        self, request: Request, shortcut: Shortcut | None = None
+    ) -> AsyncGenerator[Update, None]:
         progress = Progress(request, self._config.max_failovers)
         prompt, arrived = self._prompt_of(request), time.monotonic()
+        shortcut = shortcut and progress.recording(shortcut)
         refusals: dict[str, Exception] = {}
         retries = 0
         while retries < _MAX_RETRIES:
@@ -143,10 +146,20 @@ class Dispatcher:
                 continue
             route = self._route(request, prompt, untried)
             member = self._replica_set.members[route.replicas[0]]
-            attempt = self._attempt(member, prompt, route, progress, time.monotonic() - arrived)
+            replica = untried[member.name]
+            chain = prompt.chain(replica.info)
+            fetch = route.fetch and PeerFetch(route.fetch.peer, chain.keys[: route.fetch.blocks.stop])
+            ticket = _ticket(route, chain, progress, time.monotonic() - arrived)
             try:
+                attempt = member.streams.stream(progress.remainder(replica), fetch, ticket, shortcut)
                 async with aclosing(attempt):
                     async for update in attempt:
+                        self._router.first_token(route, time.monotonic())
+                        progress.record(update, replica)
+                        if progress.outgrew(update) and any(
+                            map(progress.suits, self._replica_set.reachable().values())
+                        ):
+                            update.finish = None  # It goes on at a replica with a longer context.
                         yield update
                         if update.finish:
                             return
@@ -156,10 +169,10 @@ class Dispatcher:
                 if not (isinstance(request, BeamRequest) and error.field == "n"):
                     raise
                 refusals[member.name] = error  # Another replica's cache may hold that many beams.
-            except ConnectionRefusedError:  # The call never began: the replica is dead, or overloaded.
+            except ConnectionRefusedError:  # The request was never sent.
                 member.doubt()
                 retries += 1
-            except (UnavailableError, *CALL_ERRORS) as error:
+            except (UnavailableError, ConnectionError) as error:
                 logger.warning("Replica %s failed during a request (%s).", member.name, type(error).__name__)
                 member.doubt()
                 self._router.fail(route, time.monotonic())
@@ -201,32 +214,6 @@ class Dispatcher:
             store=policy.store,
             hint=policy.owner.namespace + hint.encode("utf-8", "surrogatepass") if hint else None,
         )
-
-    async def _attempt(
-        self, member: Member, prompt: RoutedPrompt, route: Route, progress: Progress, age_s: float
-    ) -> AsyncGenerator[Update, None]:
-        """The updates of one replica, as the client should see them. Unless the last finishes, move on."""
-        replica = member.replica_info
-        assert replica is not None
-        request, chain = progress.remainder(replica), prompt.chain(replica.info)
-        fetch = route.fetch and PeerFetch(route.fetch.peer, chain.keys[: route.fetch.blocks.stop])
-        ticket = _ticket(route, chain, progress, age_s)
-        async with prompt.held_by(member) as held:
-            if held and isinstance(request, GenerateRequest):
-                request = replace(request, prompt=[])
-            updates = member.stream("stream", request, fetch, ticket, held, caller=request.cache.tenant)
-            finished = False
-            async with aclosing(updates):
-                async for update in updates:
-                    self._router.first_token(route, time.monotonic())
-                    finished = progress.record(update, replica).finish is not None
-                    if progress.outgrew(update) and any(
-                        map(progress.suits, self._replica_set.reachable().values())
-                    ):
-                        update.finish = None
-                    yield update
-        if not finished:
-            raise UnavailableError("the replica ended the stream before the reply was complete")
 
     async def purge(self, scope: Scope) -> dict[str, int]:
         return await self._purger.purge(scope)

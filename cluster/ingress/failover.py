@@ -2,7 +2,15 @@
 
 from dataclasses import replace
 
-from actors.requests import BeamRequest, GenerateRequest, Request, ScoreRequest, UnavailableError, Update
+from actors.requests import (
+    BeamRequest,
+    GenerateRequest,
+    Request,
+    ScoreRequest,
+    Shortcut,
+    UnavailableError,
+    Update,
+)
 from actors.serve.replica import ReplicaInfo
 
 
@@ -49,6 +57,16 @@ class Progress:
         self.reported, self._weights_id = True, replica.info.weights_id
         self._tokens += update.tokens
         return update
+
+    def recording(self, shortcut: Shortcut) -> Shortcut:
+        """The same shortcut, recording what it takes."""
+
+        def take(update: Update) -> bool:
+            if taken := shortcut(update):
+                self._tokens += update.tokens
+            return taken
+
+        return take
 
     def outgrew(self, update: Update) -> bool:
         """Whether this recorded update ends the reply only because its replica's context is full."""

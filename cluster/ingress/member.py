@@ -1,14 +1,16 @@
-"""One replica as one ingress knows it: its limits, and whether it is alive."""
+"""One replica as one ingress knows it: its limits, the link to it, and whether it is alive."""
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import aclosing, suppress
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Any, Literal, TypeVar
 
 from actors.requests import UnavailableError
+from actors.serve.link import Link, LinkAddress
 from actors.serve.pinning import CALL_ERRORS, PinnedHandle
 from actors.serve.replica import ReplicaInfo
+from cluster.ingress.streaming import ReplicaStreams
 
 logger = logging.getLogger(__name__)
 
@@ -35,8 +37,9 @@ class Member:
         self._freeze_timeout_s = freeze_timeout_s
         # Counted in polls and not by the clock, so that a stall of this process is not held against it.
         self._silent_s = 0.0
-        self._lost = False  # Nothing more will come of its open calls.
-        self._streams = 0
+        self._lost = False  # Nothing more will come of its open calls and streams.
+        self._streams: ReplicaStreams | None = None
+        self._link_is_refused = False
         self._waits: set[asyncio.Timeout] = set()
 
     @property
@@ -47,6 +50,12 @@ class Member:
     @property
     def late(self) -> bool:
         return self._silent_s >= _LATE_S
+
+    @property
+    def streams(self) -> ReplicaStreams:
+        """A member that is up has been linked."""
+        assert self._streams is not None
+        return self._streams
 
     def doubt(self) -> None:
         """A call has failed. Leave the replica out until a probe tells why."""
@@ -61,7 +70,7 @@ class Member:
         """
         probe, since_probe_s = asyncio.create_task(self._probe()), 0.0
         try:
-            while self._streams or self.late or self.listed:
+            while (self._streams is not None and self._streams.open) or self.late or self.listed:
                 await asyncio.sleep(POLL_S)
                 self._silent_s += POLL_S
                 since_probe_s += POLL_S
@@ -77,23 +86,10 @@ class Member:
                         return
         finally:
             probe.cancel()
+            self._unlink()
 
     async def call(self, method: str, *args: Any, caller: str = "") -> Any:
         return await self._unless_lost(self._handle.call(self.name, method, *args, caller=caller))
-
-    async def stream(self, method: str, *args: Any, caller: str) -> AsyncGenerator[Any, None]:
-        """An exception among the messages is raised."""
-        self._streams += 1
-        try:
-            async with aclosing(self._handle.stream(self.name, method, *args, caller=caller)) as messages:
-                while (message := await self._unless_lost(anext(messages, None))) is not None:
-                    if isinstance(message, Exception):
-                        raise message
-                    if not self._lost:
-                        self._silent_s = 0.0
-                    yield message
-        finally:
-            self._streams -= 1
 
     async def _unless_lost(self, answer: Awaitable[Result]) -> Result:
         """A frozen process, or a host without power, closes no connection. Then this raises TimeoutError."""
@@ -117,7 +113,40 @@ class Member:
             self.health = "down"
         else:
             self._silent_s, self._lost = 0.0, False
-            self.health = "up" if self.replica_info else "unknown"
+            if self.replica_info is None:
+                self.health = "unknown"
+            else:
+                self.health = "up" if await self._link(self.replica_info.link) else "down"
+
+    async def _link(self, address: LinkAddress) -> bool:
+        """Open the link unless it is open. False if that fails."""
+        if self._streams is not None and not self._streams.closed:
+            return True
+        try:
+            async with asyncio.timeout(self._freeze_timeout_s / 2):
+                self._streams = ReplicaStreams(await Link.connect(address), self._hear)
+        except OSError as error:
+            if self.listed and not self._link_is_refused:
+                logger.warning(
+                    "Replica %s answers probes, but its port %s:%d cannot be reached (%r).",
+                    *(self.name, address.host, address.port, error),
+                )
+            self._link_is_refused = True
+        else:
+            self._link_is_refused = False
+        return not self._link_is_refused
+
+    def _hear(self) -> None:
+        if not self._lost:
+            self._silent_s = 0.0
+
+    def _unlink_if_lost(self) -> None:
+        if self._lost:
+            self._unlink()
+
+    def _unlink(self) -> None:
+        if self._streams is not None:
+            self._streams.close()
 
     def _lose(self, reason: str) -> None:
         self.health = "down"
@@ -125,6 +154,8 @@ class Member:
             self._lost = True
             if self.listed:
                 logger.warning("Replica %s gets no more requests: %s.", self.name, reason)
+            loop = asyncio.get_running_loop()
+            loop.call_later(_LAST_WORDS_S, self._unlink_if_lost)
             for limit in self._waits:
                 if not limit.expired():
-                    limit.reschedule(asyncio.get_running_loop().time() + _LAST_WORDS_S)
+                    limit.reschedule(loop.time() + _LAST_WORDS_S)

@@ -9,14 +9,15 @@ from actors.frontend.conversation import Conversation
 from actors.frontend.replies import Choice, ToolCall, Usage
 from actors.frontend.tools import json_object
 from cluster.api.anthropic.bodies import MessagesBody
-from cluster.api.endpoint import cache_fields
+from cluster.api.endpoint import Call, cache_fields
 from cluster.api.transport import event
 
 _HOUR_S = 3600
 
 
 class MessageWriter:
-    def __init__(self, model: str, body: MessagesBody, conversation: Conversation) -> None:
+    def __init__(self, call: Call, body: MessagesBody, conversation: Conversation) -> None:
+        self._call = call
         self._body = body
         self._conversation = conversation
         self._shows_thinking = body.thinking is None or body.thinking.display != "omitted"
@@ -24,7 +25,7 @@ class MessageWriter:
             "id": f"msg_{secrets.token_hex(16)}",
             "type": "message",
             "role": "assistant",
-            "model": model,
+            "model": call.served.name,
         }
 
     async def message(self) -> dict[str, Any]:
@@ -37,7 +38,8 @@ class MessageWriter:
 
     async def events(self) -> AsyncGenerator[bytes, None]:
         blocks, begun = _Blocks(), False
-        async with aclosing(self._conversation.stream()) as chunks:
+        chunks = self._call.chunks(self._conversation, lambda piece: b"".join(self._deltas(piece, blocks)))
+        async with aclosing(chunks):
             async for chunk in chunks:
                 events: list[bytes] = []
                 if not begun:

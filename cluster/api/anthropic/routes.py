@@ -23,7 +23,7 @@ async def create_message(call: Call, body: MessagesBody) -> Response:
     try:
         conversation = await call.prepare(prepare)
         check_reply("max_tokens", conversation.most_tokens, call.served.limits)
-        writer = MessageWriter(call.served.name, body, conversation)
+        writer = MessageWriter(call, body, conversation)
         if body.stream:
             return await EventStream.start(writer.events(), call.served.limits.max_stall_s, _error_event)
         return await call.reply(await writer.message(), conversation.usage().completion_tokens)

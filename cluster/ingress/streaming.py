@@ -1,0 +1,83 @@
+"""An ingress's end of its link to one replica, which all of its streams there share."""
+
+import asyncio
+from collections import Counter, defaultdict
+from collections.abc import AsyncGenerator, Callable
+from contextlib import suppress
+from dataclasses import replace
+
+from actors.requests import GenerateRequest, Request, Shortcut, Update
+from actors.serve.link import Link
+from actors.serve.meter import Ticket
+from actors.serve.peers import PeerFetch
+from actors.serve.streaming import Cancel, Forget, Start
+from actors.streams import Mailboxes
+
+
+class ReplicaStreams:
+    """The link is read as fast as it delivers. What a slow reader has not taken waits in its own mailbox."""
+
+    def __init__(self, link: Link, heard: Callable[[], None]) -> None:
+        self._link = link
+        self._mailboxes = Mailboxes()
+        self._families: Counter[str] = Counter()  # The open streams of those whose prompt the replica has.
+        self._lanes: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)  # By tenant.
+        self._reading = asyncio.create_task(self._read(heard))
+
+    @property
+    def open(self) -> int:
+        """How many streams."""
+        return len(self._mailboxes)
+
+    @property
+    def closed(self) -> bool:
+        return self._reading.done()
+
+    def close(self) -> None:
+        """The open streams raise ConnectionResetError, after what they have received."""
+        self._link.close()
+
+    async def stream(
+        self, request: Request, fetch: PeerFetch | None, ticket: Ticket, shortcut: Shortcut | None
+    ) -> AsyncGenerator[Update, None]:
+        """A request that was never sent raises ConnectionRefusedError. Closing the stream cancels it."""
+        # While the replica is behind, tenants take turns, so that a burst waits behind nothing but itself.
+        async with self._lanes[request.cache.tenant]:
+            with suppress(OSError):
+                await self._link.drain()
+        if self.closed:
+            raise ConnectionRefusedError("the link to the replica has closed")
+        family = request.family if isinstance(request, GenerateRequest) else None
+        if family is not None:
+            if self._families[family] and isinstance(request, GenerateRequest):
+                request = replace(request, prompt=[])
+            self._families[family] += 1
+        mailbox, finished = self._mailboxes.open(shortcut), False
+        try:
+            self._link.send(Start(mailbox.number, request, fetch, ticket))
+            while not finished:
+                update = await mailbox.take()
+                finished = update.finish is not None
+                yield update
+        finally:
+            self._mailboxes.close(mailbox)
+            if not finished:
+                self._link.send(Cancel(mailbox.number))
+            if family is not None:
+                self._leave(family)
+
+    def _leave(self, family: str) -> None:
+        self._families[family] -= 1
+        if not self._families[family]:
+            del self._families[family]
+            self._link.send(Forget(family))
+
+    async def _read(self, heard: Callable[[], None]) -> None:
+        try:
+            with suppress(OSError):
+                while True:
+                    self._mailboxes.deliver(*await self._link.receive())
+                    heard()
+        finally:
+            self._link.close()
+            self._mailboxes.fail(lambda: ConnectionResetError("the link to the replica has closed"))
