@@ -1,6 +1,7 @@
 """The output of many requests as one message a step, and its division among their readers."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import count
 from typing import NamedTuple
@@ -28,15 +29,11 @@ class Mailbox:
         self._error: Exception | None = None
         self._reader: asyncio.Future[None] | None = None
 
-    def put_token(self, token: int) -> None:
-        if self._update is None:
-            self._update = Update([token])
-        else:
-            self._update.tokens.append(token)
-
     def put(self, mail: Update | Exception) -> None:
+        if self._error is not None:
+            return
         if isinstance(mail, Exception):
-            self._error = self._error or mail
+            self._error = mail
         elif self._update is None:
             self._update = mail
         else:
@@ -53,7 +50,7 @@ class Mailbox:
                     self._update = None
                     return
             except Exception as error:  # It is this reader's alone.
-                self._update, self._error, self._shortcut = None, error, None
+                self._update, self._error = None, error
         reader.set_result(None)
 
     async def take(self) -> Update:
@@ -87,18 +84,21 @@ class Mailboxes:
 
     def deliver(self, *steps: Outputs) -> None:
         """Steps that arrived together reach a reader together. Mail for a closed stream is dropped."""
-        filled: dict[int, Mailbox] = {}
+        runs: defaultdict[int, list[int]] = defaultdict(list)  # Each stream's tokens since its last update.
         for outputs in steps:
             for stream, token in zip(outputs.streams, outputs.tokens, strict=True):
-                if mailbox := self._open.get(stream):
-                    mailbox.put_token(token)
-                    filled[stream] = mailbox
+                runs[stream].append(token)
             for stream, mail in outputs.updates:
                 if mailbox := self._open.get(stream):
+                    if tokens := runs[stream]:
+                        mailbox.put(Update(tokens))
+                        runs[stream] = []
                     mailbox.put(mail)
-                    filled[stream] = mailbox
-        for mailbox in filled.values():
-            mailbox.notify()
+        for stream, tokens in runs.items():
+            if mailbox := self._open.get(stream):
+                if tokens:
+                    mailbox.put(Update(tokens))
+                mailbox.notify()
 
     def fail(self, error: Callable[[], Exception]) -> None:
         """End every open stream, each with an error of its own."""

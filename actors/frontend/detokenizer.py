@@ -5,8 +5,6 @@ from collections.abc import Iterable
 
 from actors.frontend.tokenizer import Tokenizer
 
-_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
-
 
 class Detokenizer:
     """Holds back the bytes of an unfinished character. The cost of a token does not grow with the text."""
@@ -18,13 +16,17 @@ class Detokenizer:
         self._tokenizer = tokenizer
         self._skipped = tokenizer.special_tokens if skip_special_tokens else frozenset()
         self._kept = set(map(tokenizer.added_tokens.get, kept))
-        self._decoder = _Utf8Decoder(errors="replace")
+        self._unfinished = b""
 
     def push(self, token: int) -> str:
         if token in self._skipped and token not in self._kept:
             return ""
-        return self._decoder.decode(self._tokenizer.token_bytes(token))
+        data = self._unfinished + self._tokenizer.token_bytes(token)
+        text, used = codecs.utf_8_decode(data, "replace", False)
+        self._unfinished = data[used:]
+        return text
 
     def flush(self) -> str:
         """At the end of the text: U+FFFD, if its last character was cut short."""
-        return self._decoder.decode(b"", final=True)
+        data, self._unfinished = self._unfinished, b""
+        return data.decode(errors="replace")

@@ -45,6 +45,7 @@ class ReplyParser:
         self.calls = 0
         self._names = {tool.name for tool in shape.tools}
         self._one_call = shape.one_call
+        self._is_plain = False  # The rest of the reply can only be text.
         self._held = ""
         self._final = False
         self._opening = ""  # The tag and space before what may be a call.
@@ -61,6 +62,9 @@ class ReplyParser:
 
     def push(self, text: str, out: Choice, *, final: bool = False) -> None:
         """Add to `out` whatever is now certain."""
+        if self._is_plain:
+            out.text += text
+            return
         self._held += text
         self._out, self._final = out, final
         while callable(state := self._state()):
@@ -99,6 +103,7 @@ class ReplyParser:
 
     def _plain_text(self) -> object:
         self._out.text += self._take(len(self._held))
+        self._is_plain = True
         return None
 
     def _text(self) -> object:

@@ -56,7 +56,7 @@ UNDOCUMENTED = {
     "kvcache.Chain": {"public"},
 }
 NOT_MADE_BY_USERS = {"kvcache.Lease", "kvcache.Hit", "kvcache.Tier", "kvcache.MemoryPlan"}
-BENCHMARKS = ["cache", "engine", "gpu", "index", "plot", "ranks", "serving"]
+BENCHMARKS = ["cache", "crowd", "engine", "gpu", "index", "plot", "ranks", "serving"]
 
 
 def python_names():

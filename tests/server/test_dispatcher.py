@@ -1,13 +1,13 @@
-"""Real engines behind the real dispatcher, joined by a stand-in for Ray that fails on demand."""
+"""Real engines behind the real dispatcher and links, with a stand-in for Ray that fails on demand."""
 
 import asyncio
 import time
-from contextlib import aclosing, asynccontextmanager
-from dataclasses import replace
+from contextlib import asynccontextmanager
 
 import pytest
 
 from actors.engine.core import EngineCore
+from actors.engine.outlets import Outlet
 from actors.engine.startup import Placement
 from actors.requests import (
     BeamRequest,
@@ -15,11 +15,16 @@ from actors.requests import (
     GenerateRequest,
     InvalidRequestError,
     QueueFullError,
+    RequestFailedError,
     Sampling,
     UnavailableError,
 )
+from actors.serve.link import Link
+from actors.serve.meter import Totals
 from actors.serve.peers import PeerFetch, Peers
 from actors.serve.replica import ReplicaInfo
+from actors.serve.streaming import Start, StreamServer
+from actors.streams import Outputs
 from cluster.config import ClusterConfig
 from cluster.ingress.dispatcher import Dispatcher
 from cluster.ingress.member import POLL_S
@@ -60,6 +65,28 @@ class Actor:
         self.wire.killed.append(self.name)
 
 
+class FaultyEngine:
+    def __init__(self, wire, name):
+        self.wire, self.name, self.engine = wire, name, wire.engines[name]
+        self.cancel = self.engine.cancel
+
+    async def submit(self, request, outlet, *args):
+        wire = self.wire
+
+        def send_and_freeze(outputs):
+            if self.name not in wire.frozen:
+                wire.frozen.add(self.name)
+                outlet.send(outputs)
+
+        wire.calls.append(self.name)
+        if fault := wire.faults.get(self.name):
+            raise fault
+        await asyncio.sleep(wire.pause_s)
+        await self.engine.submit(
+            request, Outlet(send_and_freeze) if self.name in wire.faults else outlet, *args
+        )
+
+
 class Wire:
     """`faults` holds, by replica, an error to answer with, or None to freeze after the first update."""
 
@@ -68,7 +95,7 @@ class Wire:
         self.running = list(running)
         self.faults, self.frozen, self.unreachable = {}, set(), set()
         self.calls, self.killed = [], []
-        self.prompts, self.sent_tokens = {}, 0
+        self.servers, self.totals = {}, Totals()
         self.pause_s = 0
         self.index = EmbeddedStore()
 
@@ -83,7 +110,12 @@ class Wire:
         if method == "info":
             config = engine._config
             size = engine.plan.max_batch_size
-            return ReplicaInfo(engine.info, len(self.running), size, self.model, config.revision)
+            server = StreamServer(FaultyEngine(self, replica), None, self.totals)
+            await server.listen("127.0.0.1")
+            self.servers[replica] = server
+            return ReplicaInfo(
+                engine.info, len(self.running), size, self.model, config.revision, server.address
+            )
         self.calls.append(replica)
         if replica in self.faults:
             raise self.faults[replica] or await asyncio.Future()
@@ -93,34 +125,9 @@ class Wire:
     def model(self):
         return self.engines["a"]._config.model
 
-    def stream(self, replica, method, *args, caller):
-        return getattr(self, f"_{method}")(replica, *args)
-
-    async def _tick(self, replica):
-        for count in range(1, 100):
-            yield await asyncio.sleep(0.1, count)
-
-    async def _hold_prompt(self, replica, name, tokens):
-        self.prompts[name], self.sent_tokens = tokens, self.sent_tokens + len(tokens)
-        try:
-            yield True
-            await asyncio.Future()
-        finally:
-            del self.prompts[name]
-
-    async def _stream(self, replica, request, fetch, ticket, held):
-        self.calls.append(replica)
-        self.sent_tokens += len(request.prompt)
-        if self.faults.get(replica):
-            yield self.faults[replica]
-        await asyncio.sleep(self.pause_s)
-        request = replace(request, prompt=self.prompts[held]) if held else request
-        async with aclosing(self.engines[replica].stream(request)) as updates:
-            async for update in updates:
-                yield ticket.explain(update)
-                if replica in self.faults:
-                    self.frozen.add(replica)
-                    await asyncio.Future()
+    def links(self, replica):
+        """The replica's ends, each with its streams."""
+        return self.servers[replica]._ingresses
 
 
 @pytest.fixture(scope="module")
@@ -148,8 +155,17 @@ def engines(config, tmp_path_factory):
 
 
 @pytest.fixture
-def wire(engines):
-    return Wire(engines)
+async def wire(engines):
+    yield (wire := Wire(engines))
+    await asyncio.gather(*(server.drain(0) for server in wire.servers.values()))
+
+
+@pytest.fixture
+def sent(monkeypatch):
+    """The messages of both ends of every link."""
+    messages, send = [], Link.send
+    monkeypatch.setattr(Link, "send", lambda link, message: messages.append(message) or send(link, message))
+    return messages
 
 
 @asynccontextmanager
@@ -246,16 +262,72 @@ async def test_a_stall_of_the_ingress_is_not_held_against_a_replica(dispatcher, 
     assert wire.calls == ["a"]
 
 
-async def test_calls_that_a_live_replica_does_not_accept_are_overload(config, wire):
+async def test_a_stream_whose_link_breaks_goes_on_over_a_new_one(config, wire, engines):
+    expected, _ = await answer(engines["b"], prompt("cut", 20), 1500)
     async with dispatching(config, wire, ["a"]) as dispatcher:
-        wire.faults["a"] = ConnectionRefusedError()
-        asking = asyncio.create_task(answer(dispatcher, [5]))
-        await until(lambda: len(wire.calls) > 1)
-        assert await dispatcher.healthy()
-        with pytest.raises(QueueFullError):
-            await asking
-        wire.faults.clear()
-        assert (await answer(dispatcher, [5]))[1].replica == "a"
+        asking = asyncio.create_task(answer(dispatcher, prompt("cut", 20), 1500))
+        await until(lambda: wire.totals.generation_tokens > 5)
+        (link,) = wire.links("a")
+        link.close()
+        assert (await asking)[0] == expected
+    assert (wire.calls, wire.totals.outcomes["closed"], wire.totals.failovers) == (["a", "a"], 1, 1)
+
+
+async def test_a_replica_whose_port_cannot_be_reached_is_left_out(dispatcher, wire, caplog):
+    await wire.servers["a"].drain(0)
+    assert {(await answer(dispatcher, [5]))[1].replica for _ in range(4)} == {"b"}
+    await until(lambda: "cannot be reached" in caplog.text)
+    assert (dispatcher.replicas, wire.totals.failovers, wire.killed) == (1, 0, [])
+
+
+@pytest.mark.parametrize(("timeout_s", "calls"), [(60, ["a"]), (0, ["a", "b"])])
+async def test_a_drain_finishes_streams_and_moves_those_that_outlast_it(
+    dispatcher, wire, engines, timeout_s, calls
+):
+    expected, _ = await answer(engines["b"], prompt("drain", 20), 1500)
+    asking = asyncio.create_task(answer(dispatcher, prompt("drain", 20), 1500))
+    await until(lambda: wire.totals.generation_tokens)
+    wire.running.remove("a")
+    await wire.servers["a"].drain(timeout_s)
+    assert ((await asking)[0], wire.calls) == (expected, calls)
+
+
+@pytest.mark.parametrize("leaves", ["reader", "ingress"])
+async def test_the_work_ends_when_nobody_is_left_to_read_it(config, wire, engines, leaves):
+    async with dispatching(config, wire, ["a"]) as dispatcher:
+        stream = dispatcher.stream(GenerateRequest([5], 2000))
+        await anext(stream)
+        assert wire.servers["a"].open_streams == 1
+        before = engines["a"].status.counters["computed_tokens"]
+        if leaves == "reader":
+            await stream.aclose()
+            await until(lambda: wire.totals.outcomes["closed"])
+    await until(lambda: not wire.servers["a"].open_streams and not engines["a"].status.running)
+    await stream.aclose()
+    assert wire.totals.outcomes["closed"] == 1
+    assert engines["a"].status.counters["computed_tokens"] - before < 1900
+
+
+async def test_a_step_is_one_message_and_a_slow_reader_holds_up_nobody(config, wire, engines, sent):
+    expected, _ = await answer(engines["b"], prompt("slow", 20), 200)
+    async with dispatching(config, wire, ["a"]) as dispatcher:
+        slow = dispatcher.stream(GenerateRequest(prompt("slow", 20), 200, Sampling(seed=3)))
+        first = await anext(slow)
+        await asyncio.gather(*(answer(dispatcher, [token], 200) for token in range(5, 21)))
+        (rest,) = [update async for update in slow]
+    assert first.tokens + rest.tokens == expected
+    steps = [message for message in sent if isinstance(message, Outputs)]
+    assert 200 <= len(steps) <= 400 and max(len(step.streams) for step in steps) >= 16
+
+
+async def test_a_request_that_breaks_its_start_fails_alone(config, wire):
+    async with dispatching(config, wire, ["a"]) as dispatcher:
+        bystander = asyncio.create_task(answer(dispatcher, [5], 500))
+        await until(lambda: wire.totals.generation_tokens)
+        wire.faults["a"] = KeyError()
+        with pytest.raises(RequestFailedError, match="KeyError"):
+            await answer(dispatcher, [5])
+        assert (len((await bystander)[0]), wire.calls) == (500, ["a", "a"])
 
 
 async def test_a_request_goes_only_where_it_fits(config, wire):
@@ -317,11 +389,13 @@ async def test_a_replica_that_missed_a_probe_is_asked_again_while_it_streams(con
         wire.unreachable.add("a")
         await until(lambda: not dispatcher._replica_set.serving())
         wire.unreachable.clear()
-        async with aclosing(dispatcher._replica_set.members["a"].stream("tick", caller="")) as ticks:
-            async for count in ticks:
-                assert count < 50
-                if dispatcher._replica_set.serving():
-                    break
+        (link,) = wire.links("a")
+        for _ in range(50):
+            link.send(Outputs())
+            await asyncio.sleep(0.1)
+            if dispatcher._replica_set.serving():
+                break
+        assert dispatcher._replica_set.serving()
 
 
 async def test_a_reply_with_no_limit_begins_on_a_small_replica_and_goes_on_at_a_larger(config, wire, engines):
@@ -343,7 +417,7 @@ async def test_a_stream_never_moves_to_other_weights(config, wire):
     assert wire.calls == ["Other weights"]
 
 
-async def test_the_choices_of_a_prompt_hash_it_and_send_it_once(config, wire, engines, monkeypatch):
+async def test_the_choices_of_a_prompt_hash_it_and_send_it_once(config, wire, engines, monkeypatch, sent):
     tokens, hashed, chain = prompt("family", 1500), [], CachePolicy.chain
     expected, _ = await answer(engines["b"], tokens)
     monkeypatch.setattr(CachePolicy, "chain", lambda *args: hashed.append(len(args[-1])) or chain(*args))
@@ -354,9 +428,11 @@ async def test_the_choices_of_a_prompt_hash_it_and_send_it_once(config, wire, en
 
     async with dispatching(config, wire, ["a"]) as dispatcher:
         choices = await asyncio.gather(*map(choice, range(8)))
-        await until(lambda: not wire.prompts)
+        (streams,) = wire.links("a").values()
+        await until(lambda: not streams._prompts)
+    sent_tokens = sum(len(message.request.prompt) for message in sent if isinstance(message, Start))
     assert choices[3] == expected != choices[0]
-    assert (wire.sent_tokens, hashed) == (1500, [1500, 1500])  # By the ingress, and by the engine.
+    assert (sent_tokens, hashed) == (1500, [1500, 1500])  # By the ingress, and by the engine.
 
 
 async def test_a_request_waits_for_a_replica_that_has_only_just_started(dispatcher, wire):

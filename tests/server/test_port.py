@@ -3,14 +3,16 @@
 import asyncio
 import dataclasses
 import logging.handlers
-from unittest.mock import AsyncMock
+from unittest.mock import AsyncMock, Mock
 
 import httpx
 import pytest
 from starlette.responses import PlainTextResponse
 
 from actors.requests import ModelInfo
+from actors.serve.meter import Totals
 from actors.serve.replica import ReplicaInfo
+from actors.serve.streaming import StreamServer
 from cluster.config import ClusterConfig
 from cluster.ingress import port
 from cluster.ingress.dispatcher import Dispatcher
@@ -88,12 +90,13 @@ async def test_serves_log_stays_open(config):
 class Deployment:
     """Serve's handle to two replicas, of which those in `running` have started."""
 
-    def __init__(self):
+    def __init__(self, link):
+        self.link = link
         self.running = {}
 
     def start(self, name, model, has_served=False):
         info = ModelInfo(**{field.name: 1 for field in dataclasses.fields(ModelInfo)})
-        self.running[name] = ReplicaInfo(info, 2, 1, model, None, has_served)
+        self.running[name] = ReplicaInfo(info, 2, 1, model, None, self.link, has_served)
 
     def replicas(self):
         return list(self.running)
@@ -110,7 +113,9 @@ async def test_an_ingress_takes_over_at_its_first_replica_unless_its_cluster_is_
     async def has_taken_over():
         return bool((await asyncio.wait([takeover], timeout=8 * POLL_S))[0])
 
-    deployment = Deployment()
+    server = StreamServer(Mock(), Mock(), Totals())
+    await server.listen("127.0.0.1")
+    deployment = Deployment(server.address)
     if update:
         deployment.start("old", "another model", has_served=True)
     dispatcher = Dispatcher(config, ReplicaSet(deployment, config), EmbeddedStore())
@@ -124,3 +129,4 @@ async def test_an_ingress_takes_over_at_its_first_replica_unless_its_cluster_is_
     deployment.start("second", config.model)
     assert await has_taken_over()
     await dispatcher.close()
+    await server.drain(0)

@@ -5,9 +5,11 @@ import json
 import os
 import re
 import signal
+import socket
 import subprocess
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -43,10 +45,33 @@ def test_the_ingress_has_not_loaded_torch(pair):
     assert not [each for each in pair.family()[0].memory_maps() if "libtorch" in each.path]
 
 
-def test_messages_may_exceed_the_default_limit_of_grpc(pair):
+def test_a_message_may_take_many_reads_of_the_link(pair):
     body = {"query": [5], "items": [[token] for token in prompt("items", 600)]}
     scores = Client(pair.url).post("/v1/score", {**body, "label_token_ids": prompt("labels", 1000)})["scores"]
     assert (len(scores), len(scores[0])) == (600, 1000)  # Over 5 MB between replica and ingress.
+
+
+def test_links_listen_on_loopback_and_a_stranger_there_disturbs_no_stream(pair):
+    client, tokens = Client(pair.url), prompt("stranger", 10)
+    expected, stream = client.cold(tokens, 1000).text, client.stream(tokens, 1000)
+    first = next(stream)
+    dialled = {each.raddr.port for each in pair.family()[0].net_connections("tcp") if each.raddr}
+    replica = psutil.Process(client.busy_replica()["pid"])
+    listening = [each.laddr for each in replica.net_connections("tcp4") if each.status == psutil.CONN_LISTEN]
+    (link,) = [address for address in listening if address.port in dialled]
+    assert link.ip == "127.0.0.1"
+    with socket.create_connection(link, timeout=30) as stranger, stranger.makefile("rb") as replies:
+        stranger.sendall(bytes(64))
+        assert len(replies.read()) <= 64  # The replica's half of the handshake, and then it hangs up.
+    assert Answer.of([first, *stream]).text == expected
+
+
+def test_no_token_waits_for_others_of_its_stream(pair):
+    client = Client(pair.url)
+    with ThreadPoolExecutor(24) as pool:
+        streams = list(pool.map(lambda n: list(client.stream(prompt(n, 8), 100)), range(24)))
+    # Tokens share a chunk only when the ingress has fallen behind, as it may on a busy machine.
+    assert sum(map(len, streams)) > 24 * 100 / 2
 
 
 def test_the_events_of_all_replicas_reach_one_stream(pair):

@@ -1,11 +1,10 @@
 import pytest
 
 from actors.requests import CacheReport, GenerateRequest, ModelInfo, UnavailableError, Update
-from actors.serve.coalescing import coalesced
 from actors.serve.replica import ReplicaInfo
 from cluster.ingress.failover import Progress
 
-REPLICA = ReplicaInfo(ModelInfo("", 16, (), 9, 100, frozenset(), {}), 1, 1, "model", None)
+REPLICA = ReplicaInfo(ModelInfo("", 16, (), 9, 100, frozenset(), {}), 1, 1, "model", None, link=None)
 
 
 def report(replica):
@@ -35,15 +34,12 @@ def test_a_request_that_kills_its_replicas_is_given_up(replicas, max_failovers, 
     assert progress.losses == lost
 
 
-async def test_updates_merge_but_the_first_and_last_do_not_wait():
-    now = 0
+def test_a_moved_request_carries_the_tokens_that_its_shortcut_took():
+    progress = Progress(GenerateRequest([1, 2], max_tokens=9), max_failovers=2)
+    progress.record(Update([3], report=report("a")), REPLICA)
+    shortcut = progress.recording(lambda update: update.tokens != [5])
 
-    async def one_token_a_tick():
-        nonlocal now
-        for now in range(9):
-            yield Update([now], logprobs=[-now], finish="length" if now == 8 else None)
+    assert shortcut(Update([4])) and not shortcut(Update([5]))
+    progress.record(Update([5]), REPLICA)
 
-    sent = [(now, each) async for each in coalesced(one_token_a_tick(), lambda: 3, lambda: now)]
-
-    assert [(at, each.tokens) for at, each in sent] == [(0, [0]), (3, [1, 2, 3]), (6, [4, 5, 6]), (8, [7, 8])]
-    assert (sent[-1][1].logprobs, sent[-1][1].finish) == ([-7, -8], "length")
+    assert progress.remainder(REPLICA).generated == (3, 4, 5)

@@ -31,10 +31,11 @@ def samples(totals, model="model"):
 def test_a_request_is_timed_from_its_routing_and_counted_once():
     totals = Totals()
     ticket = Ticket(age_s=0.5, predicted_tokens=64, routed_away=True)
-    meter = Meter(totals, REQUEST, ticket, now=10)
-    meter.record(ticket.explain(replace(FIRST)), now=10.25)
-    meter.record(Update([6, 7, 8, 9], finish="stop"), now=10.75)
-    meter.end("closed", now=11)
+    meter = Meter(totals)
+    meter.begin(7, REQUEST, ticket, now=10)
+    meter.record(7, ticket.explain(replace(FIRST)), now=10.25)
+    meter.record(7, Update([6, 7, 8, 9], finish="stop"), now=10.75)
+    meter.end(7, "stop", now=10.75)
 
     expected = {
         "vllm:time_to_first_token_seconds_sum": 0.75,
@@ -56,9 +57,27 @@ def test_a_request_is_timed_from_its_routing_and_counted_once():
     assert {name: found.get(name) for name in expected} == expected
 
 
+def test_a_steps_tokens_are_each_timed_from_their_own_streams_last():
+    meter = Meter(totals := Totals())
+    for stream in range(4):
+        meter.begin(stream, REQUEST, Ticket(), now=0)
+        meter.record(stream, FIRST, now=1)
+    meter.end(3, "closed", now=1)
+    meter.record_tokens([0, 1, 3], now=1.125)
+    meter.record_tokens([0, 1, 2, 3], now=1.25)
+
+    found = samples(totals)
+    assert found["vllm:generation_tokens_total"] == 4 + 5
+    assert found["vllm:inter_token_latency_seconds_bucket 0.15"] == 4
+    assert found["vllm:inter_token_latency_seconds_count"] == 5
+    assert found["vllm:inter_token_latency_seconds_sum"] == 0.75
+
+
 def test_a_stream_that_has_moved_adds_no_second_prompt_or_first_token():
     totals = Totals()
-    Meter(totals, REQUEST, Ticket(failover=True, resumed=True), now=0).record(FIRST, now=1)
+    meter = Meter(totals)
+    meter.begin(0, REQUEST, Ticket(failover=True, resumed=True), now=0)
+    meter.record(0, FIRST, now=1)
     found = samples(totals)
     assert found["saltern:failovers_total"] == found["vllm:generation_tokens_total"] == 1
     assert found["vllm:prompt_tokens_total"] == found["vllm:time_to_first_token_seconds_count"] == 0

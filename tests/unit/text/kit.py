@@ -89,13 +89,14 @@ class Scripted:
     async def ready(self):
         pass
 
-    async def stream(self, request):
+    async def stream(self, request, shortcut=None):
         self.requests.append(request)
         self.open_streams += 1
         try:
             for update in self._updates(request):
                 await asyncio.sleep(0)
-                yield update
+                if not shortcut or update.report or update.finish or not shortcut(update):
+                    yield update
             if self.ending == "hang":
                 await asyncio.Event().wait()
             if self.ending is not None:
