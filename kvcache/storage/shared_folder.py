@@ -17,8 +17,8 @@ from kvcache.copies import PageHeader
 from kvcache.groups import HeldBlocks, common_prefix
 from kvcache.keys import Scope
 from kvcache.retention import DEFAULT_PRIORITY, Priority, Retention
+from kvcache.storage.copier import DeviceCopier
 from kvcache.storage.io_threads import IoThreads
-from kvcache.storage.memory import DeviceCopier
 from kvcache.storage.volume import Volume
 
 _MOST_UNWRITTEN_BYTES = 512 << 20
@@ -187,7 +187,7 @@ class SharedFolderConnector:
             with self._slots:
                 if future.done():
                     break
-                self._copier.copy([(target, payload)], after)
+                self._copier.to_device([(target, payload)], after)
             loaded.append(retention)
         return loaded + [None] * (len(pages) - len(loaded))
 
@@ -198,7 +198,7 @@ class SharedFolderConnector:
                 if future.done() or self._unwritten_bytes >= _MOST_UNWRITTEN_BYTES:
                     return
                 payload = memoryview(bytearray(source.nbytes))
-                self._copier.copy([(payload, source)], after)
+                self._copier.from_device([(payload, source)], after)
                 self._unwritten_bytes += payload.nbytes
             self._writer.calls.put(partial(self._write, header, payload))
 

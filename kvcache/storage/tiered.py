@@ -1,4 +1,4 @@
-"""A storage that copies on threads of its own: one for memory, one that writes files, a few that read."""
+"""A storage that copies on threads of its own: one each way for memory, and a few for files."""
 
 import threading
 import time
@@ -29,6 +29,7 @@ class _Task:
         self.transfer = transfer
         self.after = after
         self.started = time.monotonic()
+        self.waited_s = 0.0  # For the steps before `after`, which says nothing of a tier's speed.
         self.undone = set(range(len(transfer.copies)))
         self.parts = 0
         self.touching = 0
@@ -68,6 +69,7 @@ class TieredStorage:
             self._writer = self._lane("saltern-write", int(self.disk is not None))
             self._readers = self._lane("saltern-read", _READERS if self.disk else 0)
             self._copier = self._lane("saltern-copy", 1)
+            self._loader = self._lane("saltern-load", 1)
             if self.disk:
                 self.purge_records = PurgeRecords(self.disk)
                 self._workers.append(self.purge_records)
@@ -83,7 +85,9 @@ class TieredStorage:
         task = self._tasks[transfer] = _Task(transfer, self.memory.copier.mark())
         reads = [index for index, copy in enumerate(transfer.copies) if copy.source is Tier.DISK]
         writes = [index for index, copy in enumerate(transfer.copies) if copy.target is Tier.DISK]
-        parts = [(self._copier, self._copy, sorted(task.undone.difference(reads, writes)))]
+        rest = task.undone.difference(reads, writes)
+        loads = {index for index in rest if transfer.copies[index].target is Tier.DEVICE}
+        parts = [(self._loader, self._copy, sorted(loads)), (self._copier, self._copy, sorted(rest - loads))]
         parts += [(self._readers, self._read, reads[start::_READERS]) for start in range(_READERS)]
         parts += [(self._writer, self._write, writes)]
         parts = [part for part in parts if part[2] and part[0].calls.qsize() < self._most_backlog]
@@ -181,12 +185,17 @@ class TieredStorage:
         self.disk.files.rewrite(header, unix_time)
 
     def _touch(self, task: _Task, copies: list[Copy]) -> bool:
+        start = time.monotonic()
+        if task.after is not None and not task.abandoned:
+            task.after.synchronize()
+        waited_s = time.monotonic() - start
         with self._lock:
             if task.abandoned:
                 return False
+            task.waited_s = max(task.waited_s, waited_s)
             task.touching += 1
         try:
-            self.memory.copy(copies, task.after)
+            self.memory.copy(copies, None)
         finally:
             with self._lock:
                 task.touching -= 1
@@ -211,6 +220,6 @@ class TieredStorage:
         source = copies[0].source
         if source and all(copy.source is source and copy.target is Tier.DEVICE for copy in copies):
             size = sum(self._page_bytes[copy.header.group] for copy in copies)
-            speed = size / max(1e-6, time.monotonic() - task.started)
+            speed = size / max(1e-6, time.monotonic() - task.started - task.waited_s)
             before = self.load_bytes_per_s.get(source, speed)
             self.load_bytes_per_s[source] = _SPEED_MEMORY * before + (1 - _SPEED_MEMORY) * speed
