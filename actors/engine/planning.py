@@ -1,6 +1,7 @@
 """How much of this machine one engine's cache may take."""
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -9,7 +10,11 @@ from actors.models.errors import ModelError
 from actors.models.layout import ModelLayout
 from actors.models.locating import open_checkpoint
 from actors.resources import spare_memory_bytes
-from kvcache import MemoryPlan, plan_memory
+from kvcache import MemoryPlan, Tier, plan_memory
+
+# Pinning takes time and memory that nothing can reclaim, so an automatic host tier follows the device tier.
+_HOST_PER_DEVICE_BYTE = 3
+_LEAST_HOST_CAP_BYTES = 4 << 30
 
 
 def step_tokens(config: EngineConfig, layout: ModelLayout) -> int:
@@ -28,7 +33,8 @@ def plan_for_layout(
         raise ModelError(
             f"max_seq_len is {config.max_seq_len}, but the model has {layout.max_position_tokens} positions"
         )
-    return plan_memory(
+    plan = partial(
+        plan_memory,
         layout.groups,
         config.kv_cache,
         max_seq_len=config.max_seq_len,
@@ -36,11 +42,15 @@ def plan_for_layout(
         longest_seq_len=layout.max_position_tokens,
         largest_batch_size=largest_batch(config, layout),
         free_device_bytes=free_device_bytes,
-        spare_host_bytes=spare_memory_bytes(replicas_on_host) if layout.on_gpu else None,
         scratch_slots=int(layout.uses_graphs),
         shards=config.context_parallel_size,
         devices=config.ranks,
     )
+    if not layout.on_gpu:
+        return plan()
+    device_bytes = sum(pool.slots[Tier.DEVICE] * pool.page_bytes for pool in plan().pools)
+    cap = max(_LEAST_HOST_CAP_BYTES, _HOST_PER_DEVICE_BYTE * device_bytes)
+    return plan(spare_host_bytes=min(cap, spare_memory_bytes(replicas_on_host)))
 
 
 def layout_for(config: EngineConfig) -> ModelLayout:
