@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, distributed
-from torch._C._distributed_c10d import FileStore, PrefixStore, Store
+from torch._C._distributed_c10d import AllreduceOptions, FileStore, PrefixStore, Store
 
 from actors.distributed.sharding import Sharding, even_part
 
@@ -27,6 +27,8 @@ class Mesh:
         self.alone = sharding.ranks == 1
         self._all: Any = None
         self._context: Any = None  # The ranks that have the same heads.
+        self._on_this_stream = AllreduceOptions()
+        self._on_this_stream.asyncOp = False  # NCCL's own stream costs two events for each of a step's sums.
 
     def connect(self, folder: Path, device: torch.device, timeout_s: float) -> None:
         """Ranks share a host, so they meet through a file and speak on loopback alone."""
@@ -61,8 +63,8 @@ class Mesh:
 
     def sum(self, x: Tensor) -> Tensor:
         """In place."""
-        if not self.alone:
-            self._all.allreduce(x).wait()
+        if not self.alone and (work := self._all.allreduce([x], self._on_this_stream)):
+            work.wait()  # Only gloo leaves anything to wait for.
         return x
 
     def least(self, value: int, device: torch.device) -> int:
