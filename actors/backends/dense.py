@@ -40,8 +40,7 @@ class DenseOps:
         self._stored = None if batch.stored is None else self._upload(batch.stored)
         self._row_slots = [self._upload(table.slots[table.blocks[stored]]).long() for table in batch.tables]
         self._row_places = self._upload(batch.offsets[stored] % self._tokens_per_block).long()
-        mambas = self._groups.of_kind(MambaSpec).items()
-        self._mambas = {index: MambaStep(spec, index, self._pools[index], batch) for index, spec in mambas}
+        self._plan_states(batch)
 
     def capture(self, forward: Forward) -> Forward:
         return forward
@@ -78,6 +77,10 @@ class DenseOps:
         first, second = heads.chunk(2, dim=2)
         heads.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], dim=2))
         return qkv
+
+    def _plan_states(self, batch: ForwardBatch) -> None:
+        mambas = self._groups.of_kind(MambaSpec).items()
+        self._mambas = {index: MambaStep(spec, index, self._pools[index], batch) for index, spec in mambas}
 
     def _store(self, qkv: Tensor, group: int, layer: int) -> tuple[Tensor, Tensor]:
         """Write the keys and values. Returns the [rows, heads, dim] queries and the layer's pages."""

@@ -28,6 +28,9 @@ class Matrix:
 class Norm:
     weight: Tensor
     epsilon: float
+    # The same weight, in forms that some kernels take.
+    less_one: Tensor | None = None  # In the backend's `dtype`, where the checkpoint stores it so.
+    runs: tuple[int, ...] = ()  # The lengths of the runs of parts that have the same weight.
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +61,7 @@ class Backend(Protocol):
         """A function equal to `forward`, whose result lasts until its next call.
 
         The backend may run `forward` once and replay its operations, so it must compute with no others.
+        It may add rows of padding. What `attend` or `mix` returns lasts until the next call of either.
         """
 
     def rows(self, matrix: Matrix, indices: Tensor) -> Tensor:

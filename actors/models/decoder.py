@@ -128,7 +128,8 @@ class _Loader:
         norms = None
         if self.spec.head_norms:
             query, key = (self.weights.read(f"{name}.{part}_norm.weight", dim) for part in "qk")
-            norms = self._norm(torch.stack([query] * len(query_heads) + [key] * len(kv_heads)))
+            weight = torch.stack([query] * len(query_heads) + [key] * len(kv_heads))
+            norms = replace(self._norm(weight), runs=(len(query_heads), len(kv_heads)))
         attention = Attention(qkv, norms, self.ropes.get(place.kind), place.group, place.layer, self.mesh)
         merged = _Part.of_heads(group.query_heads, group.merged_heads(sharding), dim)
         return attention, self._out(name, "o_proj", merged)
@@ -183,4 +184,5 @@ class _Loader:
     def _norm(self, weight: Tensor) -> Norm:
         offset = self.spec.norm_offset  # In 16 bits, adding it would round most of a weight away.
         weight = weight.to(self.ops.device, torch.float32 if offset else self.ops.dtype)
-        return Norm(weight + offset, self.spec.norm_epsilon)
+        less_one = weight.to(self.ops.dtype) if offset == 1 else None
+        return Norm(weight + offset, self.spec.norm_epsilon, less_one)

@@ -42,9 +42,8 @@ class ModelLayout:
 
     @property
     def uses_graphs(self) -> bool:
-        """transformers' own code, the Mamba mixer and context ranks need the host, so no graph holds them."""
-        tuned = self.architecture.spec is not None
-        return self.on_gpu and tuned and not self.rank_groups.recurrent and self.sharding.context == 1
+        """transformers' own code and context ranks need the host throughout, so no graph holds them."""
+        return self.on_gpu and self.architecture.spec is not None and self.sharding.context == 1
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, config: EngineConfig, rank: int = 0) -> "ModelLayout":

@@ -4,7 +4,9 @@ Like a real graph, this one replays operations on the very tensors that it captu
 model's, so a buffer that was replaced instead of refilled gives a wrong answer here too.
 """
 
-from contextlib import contextmanager
+import gc
+import threading
+from contextlib import contextmanager, nullcontext
 from functools import partial, wraps
 from types import SimpleNamespace
 
@@ -15,8 +17,17 @@ from torch.utils._pytree import tree_leaves
 from actors.distributed.mesh import Mesh
 
 FREE_BYTES = 1 << 30
+H100_MULTIPROCESSORS = 132
 # What makes the host wait for a GPU, because it needs a value or a size.
 WAITING = {"item", "_local_scalar_dense", "is_nonzero", "nonzero", "equal", "masked_select", "_unique2"}
+
+
+class _Thread(threading.local):
+    capturing = False
+    stream = None  # The default one.
+
+
+this_thread = _Thread()
 
 
 class NoWaiting(TorchDispatchMode):
@@ -42,6 +53,17 @@ class Graph(NoWaiting):
     def launch(self, call):
         super().launch(call)
         self._recorded.append((call, None))
+
+    def capture_begin(self, pool, capture_error_mode):
+        assert this_thread.stream is not None, "the default stream cannot capture"
+        assert not this_thread.capturing
+        self._calls.update(["capture", *["capture while collecting"] * gc.isenabled()])
+        this_thread.capturing = True
+        self.__enter__()
+
+    def capture_end(self):
+        self.__exit__(None, None, None)
+        this_thread.capturing = False
 
     def replay(self):
         self._calls["replay"] += 1
@@ -73,25 +95,41 @@ def sum_as_kernel(mesh, x):
 
 
 def emulate_cuda(monkeypatch, calls):
+    def new_stream(device=None, priority=0):
+        return SimpleNamespace(
+            device=device,
+            synchronize=lambda: calls.update(["synchronize"]),
+            record_event=lambda: event,
+            wait_event=lambda event: calls.update(["stream waits"]),
+            query=lambda: True,
+        )
+
     @contextmanager
-    def capturing(graph, pool, capture_error_mode):
-        calls.update(["capture", "capturing"])
-        with graph:
+    def on_stream(stream):
+        before, this_thread.stream = this_thread.stream, stream
+        try:
             yield
-        del calls["capturing"]
+        finally:
+            this_thread.stream = before
 
     event = SimpleNamespace(record=lambda stream: None, synchronize=lambda: calls.update(["wait for event"]))
-    stream = SimpleNamespace(synchronize=lambda: calls.update(["synchronize"]), record_event=lambda: event)
+    default = new_stream()
+    gpu = SimpleNamespace(major=9, multi_processor_count=H100_MULTIPROCESSORS, total_memory=2 * FREE_BYTES)
     for name, stand_in in {
         "is_available": lambda: True,
+        "get_device_properties": lambda device: gpu,
         "mem_get_info": lambda device: (FREE_BYTES, 2 * FREE_BYTES),
-        "current_stream": lambda device=None: stream,
-        "synchronize": lambda device=None: stream.synchronize(),
-        "Event": lambda: event,
+        "empty_cache": lambda: calls.update(["empty cache"]),
+        "Stream": new_stream,
+        "stream": on_stream,
+        "current_stream": lambda device=None: this_thread.stream or default,
+        "synchronize": lambda device=None: default.synchronize(),
+        "Event": lambda blocking=False: event,
         "CUDAGraph": partial(Graph, calls),
-        "graph": capturing,
         "graph_pool_handle": object,
     }.items():
         monkeypatch.setattr(torch.cuda, name, stand_in)
     monkeypatch.setattr("actors.backends.cuda.backend.current_device", lambda: torch.device("cpu"))
+    # Ranks capture together, and here they are threads.
+    monkeypatch.setattr("actors.backends.cuda.recording.capture_lock", nullcontext())
     monkeypatch.setattr(Mesh, "sum", sum_as_kernel)

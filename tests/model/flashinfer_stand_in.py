@@ -5,32 +5,31 @@ It patches private names, which is why FlashInfer's version is pinned.
 """
 
 import os
-from collections import Counter
-from importlib import import_module
-from itertools import pairwise
+from collections import Counter, deque
 from types import SimpleNamespace
 
 import numpy as np
 import torch
 
-from tests.model.cuda_stand_in import emulate_cuda, kernel
+from tests.model.cuda_stand_in import H100_MULTIPROCESSORS, emulate_cuda, kernel, this_thread
 
 NON_CAUSAL, CAUSAL, CUSTOM, MULTI_ITEM = range(4)
-H100_MULTIPROCESSORS = 132
+tile_keys = deque(maxlen=1)  # The most keys that one tile reads, in the last plan for decoding.
 
 
 class Kernel:
-    """The fa2 batch prefill module, which tensor-core decode uses too."""
+    """A batch prefill module. Tensor-core decode uses fa2's too."""
 
     ragged_run = None
 
     def __init__(self, name, calls):
         self._name = name
+        self._fa3 = name.endswith("_sm90")
         self._calls = calls
         self._indices = {}  # By wrapper. The real planner leaves them where a graph finds them.
 
     def plan(self, floats, ints, pinned, qo_indptr, kv_indptr, kv_lens, rows, spans, *settings):
-        query_heads, kv_heads, page_size, graph, head_dim, value_dim, causal, window_left, *_ = settings
+        query_heads, kv_heads, page_size, graph, head_dim, value_dim, _, window_left, *split = settings
         self._calls["plan"] += 1
         assert floats.dtype == torch.uint8 and floats.numel() >= 128 << 20
         tiles = 2 * H100_MULTIPROCESSORS // kv_heads  # The most that an eager plan splits its keys into.
@@ -38,19 +37,30 @@ class Kernel:
         check_array(qo_indptr, torch.int32, spans + 1)
         check_array(kv_indptr, torch.int32, spans + 1)
         assert qo_indptr[0] == kv_indptr[0] == 0 and qo_indptr[-1] == rows
-        assert (qo_indptr.diff() > 0).all() and ((qo_indptr.diff() if causal else 1) <= kv_lens).all()
+        assert (qo_indptr.diff() > 0).all() and (kv_indptr.diff() > 0).all()
+        if rows == spans and not self._fa3:
+            pages, tiles = decode_tiles(kv_indptr.diff().numpy(), kv_heads, page_size, split[0])
+            assert split[0] < 0 or not graph, "a graph has no room for a fixed split's tiles"
+            assert floats.numel() >= 4 * query_heads * tiles * 16 * (head_dim + 1)
+            tile_keys.append(pages * page_size)
         assert head_dim == value_dim and head_dim in (64, 128, 256) and query_heads % kv_heads == 0
         assert f"use_swa_{window_left >= 0}" in self._name
         self._indices[ints.data_ptr()] = [qo_indptr.tolist(), kv_indptr.tolist()]
         return SimpleNamespace(
             window_left=window_left,
             graph=graph,
+            lengths=kv_lens.tolist() if self._fa3 else None,  # fa2 goes by the page tables.
             query_shape=(rows, query_heads, head_dim),
             page_shape=(page_size, kv_heads, head_dim),
         )
 
     @kernel
     def paged_run(self, floats, ints, plan, q, k, v, qo_indptr, kv_indptr, slots, last_lens, out, *rest):
+        if self._fa3:  # Its arguments, in fa2's places.
+            *leading, prefixes, positions, longest, value_scales, soft_cap, scale, value_scale, stride = rest
+            assert prefixes is None and value_scale == 1
+            self._calls["fa3 run"] += 1
+            rest = *leading, *[None] * 7, value_scales, soft_cap, scale, 1, 1, stride
         (
             lse,
             mode,
@@ -73,7 +83,7 @@ class Kernel:
         self._check_tensors(plan, q, k, v, out)
         spans = len(qo_indptr) - 1
         assert [qo_indptr.tolist(), kv_indptr.tolist()] == self._indices[ints.data_ptr()]
-        assert plan.graph or not self._calls["capturing"], "only a plan made for a graph keeps its shape"
+        assert plan.graph or not this_thread.capturing, "only a plan made for a graph keeps its shape"
         slots = slots[: kv_indptr[-1]] if plan.graph else slots
         check_array(slots, torch.int32, int(kv_indptr[-1]))
         check_array(last_lens, torch.int32, spans)
@@ -92,6 +102,8 @@ class Kernel:
             rows = slice(qo_indptr[span], qo_indptr[span + 1])
             table = slots[kv_indptr[span] : kv_indptr[span + 1]]
             length = (len(table) - 1) * k.shape[1] + int(last_lens[span])
+            assert plan.lengths is None or plan.lengths[span] == length
+            assert mode in (NON_CAUSAL, CUSTOM) or len(q[rows]) <= length
             key = torch.arange(length)
             query = torch.arange(length - len(q[rows]), length)[:, None]
             visible = (key <= query) | (mode == NON_CAUSAL)
@@ -121,14 +133,32 @@ class Kernel:
         check_vectors(q, k, v, out)
 
 
+def decode_tiles(pages, kv_heads, page_size, fixed_split):
+    """The most pages that fa2's planner gives a tile, and how many tiles that makes."""
+
+    def tiles(size):
+        return int((-(-pages // size)).sum())
+
+    sizes = range(max(1, 128 // page_size), pages.max())
+    fitting = (size for size in sizes if tiles(size) <= 2 * H100_MULTIPROCESSORS // kv_heads)
+    size = min(pages.max(), fixed_split) if fixed_split > 0 else next(fitting, pages.max())
+    return int(size), tiles(size)
+
+
 class SmallKernels:
-    """The norm, RoPE, activation and bit-packing modules."""
+    """The norm, RoPE and activation modules."""
 
     @kernel
     def rmsnorm(self, out, x, weight, epsilon, pdl):
         check_vectors(out, x, weight)
+        assert x.ndim in (2, 3) and out.shape == x.shape and weight.shape == x.shape[-1:]
+        out.copy_(normalised(x, epsilon) * weight)
+
+    @kernel
+    def gemma_rmsnorm(self, out, x, weight, epsilon, pdl):
+        check_vectors(out, x, weight)
         assert x.ndim == 2 and out.shape == x.shape and weight.shape == x.shape[1:]
-        out.copy_(x.float() * (x.float().square().mean(1, keepdim=True) + epsilon).rsqrt() * weight)
+        out.copy_(normalised(x, epsilon) * (1 + weight.float()))
 
     @kernel
     def apply_rope_pos_ids_cos_sin_cache(self, q, k, q_out, k_out, table, positions, interleave):
@@ -140,12 +170,6 @@ class SmallKernels:
         for x, out in (q, q_out), (k, k_out):
             turned = torch.complex(*x.float().chunk(2, dim=2)) * turns
             out.copy_(torch.cat([turned.real, turned.imag], dim=2))
-
-    def segment_packbits(self, bits, starts, packed_starts, order, packed):
-        assert bits.dtype == torch.bool and starts[-1] == len(bits)
-        for (start, end), at in zip(pairwise(starts), packed_starts, strict=False):
-            segment = torch.from_numpy(np.packbits(bits[start:end].numpy(), bitorder=order))
-            packed[at : at + len(segment)] = segment
 
     def silu_and_mul(self, out, x, pdl):
         self._gate(out, x, torch.nn.SiLU())
@@ -159,6 +183,10 @@ class SmallKernels:
         assert x.is_contiguous() and out.is_contiguous()
         gate, up = x.float().chunk(2, dim=1)
         out.copy_(activation(gate) * up)
+
+
+def normalised(x, epsilon):
+    return x.float() * (x.float().square().mean(-1, keepdim=True) + epsilon).rsqrt()
 
 
 def check_vectors(*tensors):
@@ -200,7 +228,6 @@ def emulate_gpu(monkeypatch):
 
     def module(*settings):
         if settings not in kernels:
-            assert settings[0] == "fa2"
             calls["compile"] += 1
             kernels[settings] = build_module(*settings)
         return kernels[settings]
@@ -214,8 +241,6 @@ def emulate_gpu(monkeypatch):
     monkeypatch.setattr(norm, "get_norm_module", lambda: small_module("norm"))
     monkeypatch.setattr(rope, "get_rope_module", lambda: small_module("rope"))
     monkeypatch.setattr(activation, "get_act_and_mul_module", small_module)
-    packbits = import_module("flashinfer.quantization.packbits")  # The package has a function of that name.
-    monkeypatch.setattr(packbits, "get_quantization_module", lambda: small_module("bits"))
     monkeypatch.setattr(JitSpec, "build_and_load", lambda spec: Kernel(spec.name, calls))
     for wrappers in prefill, decode:
         monkeypatch.setattr(wrappers, "get_batch_prefill_module", module)

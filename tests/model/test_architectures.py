@@ -163,7 +163,7 @@ def test_no_bit_depends_on_chunks_or_threads(models, name):
     assert torch.equal(Harness(models[name], "cpu").logprobs(tokens, [1, 1, 2, 40, 1, 45]), alone)
 
 
-@pytest.mark.parametrize(("name", "kernels"), [("gemma3_text", 2), ("granitemoehybrid", 1), ("qwen3_moe", 1)])
+@pytest.mark.parametrize(("name", "kernels"), [("gemma3_text", 4), ("granitemoehybrid", 2), ("qwen3_moe", 2)])
 def test_a_gpu_compiles_all_its_kernels_first_and_warms_up(models, monkeypatch, name, kernels):
     calls = emulate_gpu(monkeypatch)
     runner = ModelRunner(open_checkpoint(str(models[name])), EngineConfig(dtype="float16"))

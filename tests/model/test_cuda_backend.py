@@ -6,7 +6,6 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from actors.backends.batch import SpanKind
 from actors.config import EngineConfig
 from actors.models.errors import ModelError
 from actors.models.locating import open_checkpoint
@@ -46,7 +45,7 @@ def test_a_gpu_is_the_default_and_warms_up_every_kind_of_step(model, monkeypatch
     assert runner.layout.on_gpu
     assert runner.free_device_bytes(max_num_tokens=150, max_batch_size=7) == FREE_BYTES
     assert [[len(span.tokens) for span in step.spans] for step in steps] == [[64, 64, 22], [150], [1] * 7]
-    assert (calls["compile"], calls["multi-item run"]) == (1, 2)
+    assert (calls["compile"], calls["multi-item run"]) == (2, 2)
 
 
 def test_a_cpu_has_no_device_memory_to_measure(model):
@@ -108,7 +107,7 @@ def test_the_stand_in_catches(model, monkeypatch, mistake):
 
     with harness_on("emulated-cuda", model) as harness:
         score()
-        wrapper = harness.runner._shard.ops._wrappers[0][SpanKind.PACKED]
+        wrapper = harness.runner._shard.ops._attention[0]._packed
         plan = wrapper.plan
         monkeypatch.setattr(wrapper, "plan", mistaken_plan)
         with pytest.raises((AssertionError, ValueError)):
@@ -125,7 +124,7 @@ def test_what_flashinfer_cannot_run_is_refused_by_name(model, tmp_path):
 def test_a_missing_gpu_library_or_toolkit_gets_advice(model, monkeypatch):
     emulate_gpu(monkeypatch)
     monkeypatch.setattr(
-        "flashinfer.decode.get_batch_prefill_module", Mock(side_effect=RuntimeError("no nvcc"))
+        "flashinfer.prefill.get_batch_prefill_module", Mock(side_effect=RuntimeError("no nvcc"))
     )
     with pytest.raises(ModelError, match=r"no nvcc.*CUDA_HOME"):
         load(model)

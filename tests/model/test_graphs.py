@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from actors.backends.cuda.graphs import bucket_sizes
+from actors.backends.cuda.graphs import PIECEWISE_SIZES, bucket_sizes
 from actors.requests import Sampling
 from actors.step import SampleSpec, Span, Step
 from kvcache import InsufficientQuotaError, KvCacheConfig, LayerGroup, Tier, plan_memory
@@ -48,8 +48,10 @@ def test_graphs_match_transformers_as_the_batch_grows_and_shrinks(backend, name,
                 written = set((old != pool).any(dim=1).nonzero().flatten().tolist())
                 own = {span.page_tables[group][span.start // 16] for span in spans}
                 assert written - {len(pool) - 1} == own
-        if calls := harness.kernel_calls:  # The prompts, and the step of seven, ran eagerly.
-            assert (calls["capture"], calls["replay"]) == (4, len(steps) - 1)
+        if calls := harness.kernel_calls:  # The prompts, and the step of seven, ran piecewise.
+            pieces = 1 + len(harness.runner.layout.architecture.places)
+            assert calls["capture"] == 4 + pieces * len(PIECEWISE_SIZES)
+            assert calls["replay"] == len(steps) - 1 + 2 * pieces
 
 
 def test_a_step_may_not_name_the_scratch_slot(llama):
@@ -72,9 +74,8 @@ def test_the_scratch_slot_comes_out_of_the_quota():
     assert plan(max_gpu_total_bytes=refusal.value.minimum_bytes).pools[0].slots[Tier.DEVICE] == 4
 
 
-@pytest.mark.parametrize("name", ["granitemoehybrid", "qwen3_moe"])
-def test_models_that_no_graph_can_hold_decode_eagerly(name, tmp_path):
-    with harness_on("emulated-cuda", tiny_architecture(name, tmp_path), graph_rows=2) as harness:
+def test_a_model_in_transformers_own_code_decodes_eagerly(tmp_path):
+    with harness_on("emulated-cuda", tiny_architecture("qwen3_moe", tmp_path), graph_rows=2) as harness:
         assert harness.logprobs([1, 2], [1, 1]).isfinite().all()
         assert not harness.kernel_calls["capture"]
 

@@ -9,6 +9,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from actors.backends.batch import ForwardBatch
+from actors.backends.cuda import attention as cuda_attention
+from actors.backends.cuda import backend as cuda_backend
 from actors.backends.groups import AttentionSpec, GroupSpecs
 from actors.step import Labels, Packing, Span
 from tests.model.backends import BACKENDS, TINY_TOLERANCE, assert_within, harness_on
@@ -118,11 +120,12 @@ def test_positions_and_masks_are_built_once_for_all_layers(tmp_path, monkeypatch
         ) as harness:
             harness.kernel_calls.clear()
             count(ForwardBatch, "of")
-            count(harness.runner._shard.ops, "_item_mask")
+            count(cuda_backend, "item_mask")
+            count(cuda_attention, "upload")
             count(harness.runner._shard.ops, "_upload")
             harness.run(*mixed_step(harness)[1])
             # Positions, slots and places, a page table for each kind of span, and the mask's three arrays.
-            assert built == {"of": 1, "_item_mask": 1, "_upload": 9}
+            assert built == {"of": 1, "item_mask": 1, "_upload": 3, "upload": 6}
             assert harness.kernel_calls == {
                 "plan": 3,
                 "run": 3 * layers,

@@ -1,3 +1,4 @@
+import pytest
 import torch
 
 from actors.backends.cuda.prebuild import prebuild_attention, prebuild_small_kernels
@@ -8,14 +9,17 @@ from tests.model.checkpoints import tiny_llama
 from tests.model.flashinfer_stand_in import emulate_gpu
 
 
-def test_a_start_compiles_nothing_that_the_image_has_not(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("targets", "major", "modules"), [("8.0 9.0a", 9, 2), ("8.0 8.9", 8, 1)])
+def test_a_start_compiles_nothing_that_the_image_has_not(tmp_path, monkeypatch, targets, major, modules):
     model = tiny_llama(tmp_path, dtype=torch.bfloat16, max_position_embeddings=64)
     calls = emulate_gpu(monkeypatch)
+    monkeypatch.setenv("FLASHINFER_CUDA_ARCH_LIST", targets)
+    torch.cuda.get_device_properties(0).major = major
     prebuild_attention("bfloat16:64")
     prebuild_small_kernels()
     prebuilt = calls["compile"], calls["compile small"]
 
     ModelRunner(open_checkpoint(str(model)), EngineConfig()).free_device_bytes(64, 2)
 
-    assert calls["multi-item run"]
+    assert calls["multi-item run"] and calls["compile"] == modules
     assert (calls["compile"], calls["compile small"]) == prebuilt

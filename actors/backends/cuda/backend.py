@@ -1,40 +1,35 @@
-"""The CUDA backend: torch's matrix products, FlashInfer's kernels, and graphs for decoding."""
+"""The CUDA backend: torch's matrix products, FlashInfer's kernels, and graphs for small steps."""
 
 import logging
 import os
 import shutil
 import sysconfig
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from contextlib import suppress
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from actors.backends.batch import ForwardBatch, Ints, SpanKind
+from actors.backends.batch import ForwardBatch, Ints
+from actors.backends.cuda.attention import PagedAttention, item_mask
 from actors.backends.cuda.fused import FusedOps
-from actors.backends.cuda.graphs import Bucket, DecodeGraphs, split_bytes
+from actors.backends.cuda.graphs import PIECEWISE_SIZES, Bucket, bucket_sizes, smallest_for
 from actors.backends.cuda.partial_attention import PartialAttention
-from actors.backends.groups import AttentionSpec, GroupSpecs
-from actors.backends.interface import Forward
+from actors.backends.cuda.recording import Operation, Recorder, capture_lock
+from actors.backends.cuda.splitting import workspace_bytes
+from actors.backends.groups import GroupSpecs, MambaSpec
+from actors.backends.interface import Forward, Mixer
 from actors.backends.staging import staged
-from actors.step import Packing, Span
+from actors.step import Span
 from kvcache.groups import blocks_for
 
 logger = logging.getLogger(__name__)
 
-_LEAST_WORKSPACE_BYTES = 128 << 20
-
 
 def current_device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device())
-
-
-class _Part(NamedTuple):
-    """The rows of one kind, and the wrapper that is planned for them."""
-
-    rows: slice
-    wrapper: Any
 
 
 class CudaBackend(FusedOps):
@@ -42,170 +37,158 @@ class CudaBackend(FusedOps):
         self, groups: GroupSpecs, tokens_per_block: int, dtype: torch.dtype, *, sharded: bool = False
     ) -> None:
         super().__init__(groups, tokens_per_block, current_device(), dtype)
-        size = max([_LEAST_WORKSPACE_BYTES, *map(split_bytes, groups.attention)])
-        self._workspace = torch.zeros(size, dtype=torch.uint8, device=self.device)
-        whole, partial = ((), groups.attention) if sharded else (groups.attention, ())
-        self._wrappers = [_create_wrappers(self._workspace) for _ in whole]
-        self._partial = [
-            PartialAttention(group, tokens_per_block, dtype, self._workspace) for group in partial
-        ]
-        self._parts: list[list[_Part]] = []
+        self._sharded = sharded
+        self._attention: list[PagedAttention] = []
+        self._partial: list[PartialAttention] = []
+        self._workspace_bytes = 0
+        self._reserve_workspace(decode_rows=1)
         self._planned = torch.cuda.Event()
         self._forward: Forward | None = None
-        self._graphs: DecodeGraphs | None = None
-        self._bucket: Bucket | None = None  # Of the planned step, if a graph runs it.
+        self._whole: list[Bucket] = []
+        self._piecewise: list[Bucket] = []
+        self._bucket: Bucket | None = None  # Of the planned step, if graphs run it.
+        self._cutter: Recorder | None = None  # While piecewise graphs are being recorded.
 
     def compile(self) -> None:
-        """Attention is built on its first plan, with and without a window."""
         logger.info("Loading FlashInfer's kernels; the first time, compiling them takes minutes")
         # pip put it beside Python, in an environment that may not be activated.
         if not shutil.which("ninja"):
             os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
-        span = Span([0], 0, [[0]] * len(self._groups))
-        if not self._partial:
-            self._plan_attention(ForwardBatch.of([span], self._groups, self._tokens_per_block))
-        for attention in self._partial:
+        for attention in self._partial or self._attention:
             attention.compile()
         super().compile()
         torch.cuda.current_stream(self.device).synchronize()
 
     def attach(self, pools: Sequence[Tensor]) -> None:
         super().attach(pools)
-        self._graphs = self._bucket = None
+        with capture_lock:
+            self._whole, self._piecewise, self._bucket = [], [], None
+
+    def close(self) -> None:
+        """Free the graphs, let go of the pages, and give the driver back all memory that nobody holds."""
+        self.attach(())
+        self._forward, self._attention, self._partial, self._mambas = None, [], [], {}
+        # Giving it back waits for the GPU, which may be stuck. One that has failed raises.
+        with capture_lock, suppress(RuntimeError):
+            if torch.cuda.current_stream(self.device).query():
+                torch.cuda.empty_cache()
 
     def capture(self, forward: Forward) -> Forward:
         self._forward = forward
-
-        def captured(tokens: Tensor) -> Tensor:
-            if self._graphs is None or self._bucket is None:
-                return forward(tokens)
-            return self._graphs.replay(self._bucket, tokens)
-
-        return captured
+        return self._run
 
     def record_graphs(self, most_rows: int, context_tokens: int) -> None:
         """From now on, the last slot of each attached pool is for padding rows alone."""
-        assert self._forward is not None and not self._groups.recurrent
-        most_blocks = blocks_for(context_tokens, self._tokens_per_block)
-        graphs = DecodeGraphs(self._groups, most_rows, most_blocks, self._workspace)
+        assert self._forward is not None and not self._sharded
+        self._reserve_workspace(most_rows)
+        whole = [] if self._groups.recurrent else self._whole_buckets(most_rows, context_tokens)
+        piecewise = [Bucket(rows) for rows in PIECEWISE_SIZES]
+        buckets = sorted(whole + piecewise, key=lambda bucket: -bucket.rows)
+        # Each row's position, its place in its page, and its slot in each attention group.
+        self._rows = torch.zeros(2 + len(self._attention), buckets[0].rows, device=self.device).long()
         span = Span([0], 0, [[len(pool) - 1] for pool in self._pools])
         batch = ForwardBatch.of([span], self._groups, self._tokens_per_block)
-        for bucket in reversed(graphs.buckets):
-            self._plan_bucket(batch, graphs, bucket)
-            graphs.record(bucket, self._forward)
-        self._graphs = graphs
+        recorder = Recorder(buckets[0].rows, self.device)
+        try:
+            with recorder.session():
+                for bucket in buckets:
+                    self._plan(batch, bucket)
+                    self._cutter = None if bucket.wrappers else recorder
+                    bucket.recording = recorder.record(self._forward, bucket.rows)
+        finally:
+            self._cutter = None
+        self._whole, self._piecewise = whole, piecewise
 
     def plan(self, batch: ForwardBatch) -> None:
-        # A wrapper stages its plan in one pinned buffer. The last plan's copies come before its step's
-        # work, so this does not wait for a step that is computing.
-        self._planned.synchronize()
-        graphs = self._graphs
-        self._bucket = graphs.bucket_for(batch.span_count) if graphs and batch.only_decodes else None
-        try:
-            if graphs and self._bucket:
-                self._plan_bucket(batch, graphs, self._bucket)
-            else:
-                super().plan(batch)
-                self._plan_attention(batch)
-        finally:
-            self._planned.record(torch.cuda.current_stream(self.device))
+        self._bucket = self._bucket_for(batch)
+        self._plan(batch, self._bucket)
 
     def attend(self, qkv: Tensor, group: int, layer: int) -> Tensor:
         queries, pages = self._store(qkv, group, layer)
-        out = queries.new_empty(queries.shape)
-        for rows, wrapper in self._parts[group]:
-            wrapper.run(queries[rows], pages, out=out[rows])
-        return out.flatten(1)
+        attend = partial(self._attention[group].run, pages)
+        return self._between_graphs(attend, queries, queries.shape[1:]).flatten(1)
 
     def attend_part(self, qkv: Tensor, group: int, layer: int) -> tuple[Tensor, Tensor]:
         return self._partial[group].run(*self._store(qkv, group, layer))
 
-    def _plan_bucket(self, batch: ForwardBatch, graphs: DecodeGraphs, bucket: Bucket) -> None:
-        """Fill the fixed buffers. A padding row is a sequence of one token, in the scratch slot."""
-        count, padding = batch.span_count, bucket.rows - batch.span_count
-        rows = np.zeros(graphs.rows.shape, np.int64)
-        rows[0, :count], rows[1, :count] = batch.positions, batch.offsets % self._tokens_per_block
-        last_page_tokens = self._staged(rows[1, : bucket.rows].astype(np.int32) + 1)
-        for index, (group, table) in enumerate(zip(self._groups.attention, batch.tables, strict=True)):
-            scratch = len(self._pools[index]) - 1
-            rows[2 + index, :count], rows[2 + index, count:] = table.slots[table.blocks], scratch
-            starts = np.append(table.starts, table.starts[-1] + np.arange(1, padding + 1, dtype=np.int32))
-            slots = self._upload(np.append(table.slots, np.full(padding, scratch, np.int32)))
-            bucket.wrappers[index].plan(
-                self._staged(starts), slots, last_page_tokens, *self._sizes(group), **self._options(group)
-            )
-        graphs.rows.copy_(staged(rows, self.device), non_blocking=True)
-        self._positions, self._row_places, *self._row_slots = graphs.rows[:, : bucket.rows]
-        self._parts = [[_Part(slice(None), wrapper)] for wrapper in bucket.wrappers]
+    def mix(self, projected: Tensor, mixer: Mixer, group: int, layer: int) -> Tensor:
+        def advance(x: Tensor, out: Tensor) -> None:
+            out.copy_(self._mambas[group].mix(x, mixer, layer))
+
+        return self._between_graphs(advance, projected, [self._groups.of_kind(MambaSpec)[group].width])
+
+    def _between_graphs(self, operation: Operation, x: Tensor, shape: Sequence[int]) -> Tensor:
+        """For an operation whose launches depend on the step's sequences, and not just on its rows."""
+        if self._cutter is not None:
+            return self._cutter.cut(operation, x, shape)
+        operation(x, out := x.new_empty(len(x), *shape))
+        return out
+
+    def _run(self, tokens: Tensor) -> Tensor:
+        if self._bucket and self._bucket.recording:
+            return self._bucket.recording.replay(tokens)
+        assert self._forward is not None
+        return self._forward(tokens)
+
+    def _reserve_workspace(self, decode_rows: int) -> None:
+        groups = self._groups.attention
+        size = max((workspace_bytes(group, decode_rows) for group in groups), default=0)
+        if size <= self._workspace_bytes:
+            return
+        self._workspace_bytes = size
+        shared = self._tokens_per_block, self.dtype, torch.zeros(size, dtype=torch.uint8, device=self.device)
+        if self._sharded:
+            self._partial = [PartialAttention(group, *shared) for group in groups]
+        else:
+            self._attention = [PagedAttention(group, *shared) for group in groups]
+
+    def _whole_buckets(self, most_rows: int, context_tokens: int) -> list[Bucket]:
+        sizes, most_blocks = bucket_sizes(most_rows), blocks_for(context_tokens, self._tokens_per_block)
+        wrappers = [attention.graph_wrappers(sizes, most_blocks) for attention in self._attention]
+        return [Bucket(rows, own) for rows, *own in zip(sizes, *wrappers, strict=True)]
+
+    def _bucket_for(self, batch: ForwardBatch) -> Bucket | None:
+        rows = len(batch.offsets)
+        if batch.only_decodes and (whole := smallest_for(self._whole, rows)):
+            tables = zip(self._attention, batch.tables, strict=True)
+            if all(attention.suits_graph(table, whole.rows - rows) for attention, table in tables):
+                return whole
+        return smallest_for(self._piecewise, rows)
+
+    def _plan(self, batch: ForwardBatch, bucket: Bucket | None) -> None:
+        # A wrapper stages its plan in one pinned buffer. The last plan's copies come before its step's
+        # work, so this does not wait for a step that is computing.
+        self._planned.synchronize()
+        try:
+            if bucket is None:
+                super().plan(batch)
+                self._plan_attention(batch)
+                return
+            places = self._fill_rows(batch, bucket.rows)
+            if bucket.wrappers:
+                for index, (attention, table) in enumerate(zip(self._attention, batch.tables, strict=True)):
+                    attention.plan_graph(bucket.wrappers[index], table, places, len(self._pools[index]) - 1)
+            else:
+                self._plan_states(batch)
+                self._plan_attention(batch)
+        finally:
+            self._planned.record(torch.cuda.current_stream(self.device))
 
     def _plan_attention(self, batch: ForwardBatch) -> None:
-        if self._partial:
-            for attention, table in zip(self._partial, batch.tables, strict=True):
-                attention.plan(batch, table)
+        if self._sharded:
+            for part, table in zip(self._partial, batch.tables, strict=True):
+                part.plan(batch, table)
             return
-        self._parts = [[] for _ in batch.tables]
-        for kind, spans in batch.kinds.items():
-            self._plan_kind(batch, kind, slice(spans.start, spans.stop + 1))
+        items = item_mask(batch.packings, self.device) if batch.packings else {}
+        for attention, table in zip(self._attention, batch.tables, strict=True):
+            attention.plan(batch, table, items)
 
-    def _plan_kind(self, batch: ForwardBatch, kind: SpanKind, bounds: slice) -> None:
-        row_starts = batch.row_starts[bounds]
-        # The indices stay on the host, where the planner reads them. A full last page counts as full, not 0.
-        row_index = self._staged(row_starts - row_starts[0])
-        last_page_tokens = self._staged(batch.offsets[row_starts[1:] - 1] % self._tokens_per_block + 1)
-        mask = self._item_mask(batch.packings) if kind is SpanKind.PACKED else {}
-
-        for group, table, wrappers, parts in zip(
-            self._groups.attention, batch.tables, self._wrappers, self._parts, strict=True
-        ):
-            # Pages that a window has passed are left out. The masks count back from the last token.
-            starts = table.starts[bounds]
-            slots = self._upload(table.slots[starts[0] : starts[-1]])
-            pages = self._staged(starts - starts[0]), slots, last_page_tokens
-            sizes, options = self._sizes(group), self._options(group)
-            if kind is SpanKind.DECODE:
-                wrappers[kind].plan(*pages, *sizes, **options)
-            else:
-                wrappers[kind].plan(row_index, *pages, *sizes, causal=True, **options, **mask)
-            parts.append(_Part(slice(int(row_starts[0]), int(row_starts[-1])), wrappers[kind]))
-
-    def _sizes(self, group: AttentionSpec) -> tuple[int, int, int, int]:
-        return group.query_heads, group.kv_heads, group.head_dim, self._tokens_per_block
-
-    def _options(self, group: AttentionSpec) -> dict[str, Any]:
-        return {
-            "sm_scale": group.scale,
-            "q_data_type": self.dtype,
-            "kv_data_type": self.dtype,
-            "window_left": (group.window_tokens or 0) - 1,  # Less the token itself. -1 is no window.
-        }
-
-    def _staged(self, values: Ints) -> Tensor:
-        return staged(values, self.device)
-
-    def _item_mask(self, packings: Sequence[Packing]) -> dict[str, Any]:
-        """FlashInfer reads these through raw pointers: it neither converts nor moves them."""
-        positions = np.zeros((len(packings), max(len(packing.positions) for packing in packings)), np.uint16)
-        for row, packing in zip(positions, packings, strict=True):
-            row[: len(packing.positions)] = packing.positions
-        return {
-            "prefix_len_ptr": self._upload(
-                np.array([packing.prefix_tokens for packing in packings], np.uint32)
-            ),
-            "token_pos_in_items_ptr": self._upload(positions.ravel()),
-            "token_pos_in_items_len": positions.shape[1],
-            "max_item_len_ptr": self._upload(positions.max(axis=1)),
-        }
-
-
-def _create_wrappers(workspace: Tensor) -> dict[SpanKind, Any]:
-    from flashinfer import BatchDecodeWithPagedKVCacheWrapper, BatchPrefillWithPagedKVCacheWrapper
-
-    # With fa2, and tensor cores for decode, one compiled module serves all three and any ratio of heads.
-    # Left on "auto", a wrapper may start a second compilation in mid-service.
-    return {
-        SpanKind.DECODE: BatchDecodeWithPagedKVCacheWrapper(
-            workspace, "NHD", use_tensor_cores=True, backend="fa2"
-        ),
-        SpanKind.PREFILL: BatchPrefillWithPagedKVCacheWrapper(workspace, "NHD", backend="fa2"),
-        SpanKind.PACKED: BatchPrefillWithPagedKVCacheWrapper(workspace, "NHD", backend="fa2"),
-    }
+    def _fill_rows(self, batch: ForwardBatch, padded: int) -> Ints:
+        """Padding rows write to the scratch slot's first place. Returns every row's place."""
+        count, rows = len(batch.offsets), np.zeros(self._rows.shape, np.int64)
+        rows[0, :count], rows[1, :count] = batch.positions, batch.offsets % self._tokens_per_block
+        for slots, table, pool in zip(rows[2:], batch.tables, self._pools, strict=False):
+            slots[:count], slots[count:] = table.slots[table.blocks], len(pool) - 1
+        self._rows.copy_(staged(rows, self.device), non_blocking=True)
+        self._positions, self._row_places, *self._row_slots = self._rows[:, :padded].unbind()
+        return rows[1, :padded].astype(np.int32)

@@ -21,7 +21,7 @@ class FusedOps(DenseOps):
         os.environ.setdefault("FLASHINFER_USE_CUDA_NORM", "1")
         import flashinfer
 
-        self._rmsnorm = flashinfer.rmsnorm
+        self._rmsnorm, self._rmsnorm_plus_one = flashinfer.rmsnorm, flashinfer.gemma_rmsnorm
         self._rope = flashinfer.apply_rope_with_cos_sin_cache_inplace
         self._activations = {"silu": flashinfer.silu_and_mul, "gelu_tanh": flashinfer.gelu_tanh_and_mul}
 
@@ -34,11 +34,24 @@ class FusedOps(DenseOps):
             activation(x)
 
     def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
-        # Gemma's weights are float32, which the kernel would misread.
-        if norm.weight.dtype != x.dtype or x.shape[1] % _VECTOR:
+        if x.shape[1] % _VECTOR:
             return super().norm(x, norm, residual)
-        y: Tensor = self._rmsnorm(x, norm.weight, norm.epsilon)
+        y: Tensor
+        if norm.less_one is not None:
+            y = self._rmsnorm_plus_one(x, norm.less_one, norm.epsilon)
+        elif norm.weight.dtype == x.dtype:  # The kernel would misread any other.
+            y = self._rmsnorm(x, norm.weight, norm.epsilon)
+        else:
+            y = super().norm(x, norm)
         return y if residual is None else residual.add_(y)
+
+    def norm_parts(self, x: Tensor, norm: Norm) -> Tensor:
+        if not norm.runs or norm.weight.dtype != x.dtype:
+            return super().norm_parts(x, norm)
+        parts = x[:, : norm.weight.numel()].unflatten(1, norm.weight.shape)
+        for run, weights in zip(parts.split(norm.runs, 1), norm.weight.split(norm.runs), strict=True):
+            self._rmsnorm(run, weights[0], norm.epsilon, out=run)
+        return x
 
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
         if residual is None or matrix.bias is not None:

@@ -6,7 +6,6 @@ explicit one. That mask grows with the step and the window, and never with the c
 """
 
 import math
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,17 +14,23 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from actors.backends.batch import ForwardBatch, Ints, SlotTable
+from actors.backends.cuda.attention import UNREAD_LENGTHS
 from actors.backends.groups import AttentionSpec
 from actors.backends.staging import staged, upload
 
 
-class _Run(NamedTuple):
-    """A span's rows, and a run of its keys that begins with a page."""
+class _Runs(NamedTuple):
+    """For some spans, a run of each one's keys that begins with a page."""
 
-    rows: range
-    slots: Ints
-    keys: int
-    visible: NDArray[np.bool_] | None = None  # [rows, keys]
+    row_starts: Ints
+    rows: Ints
+    slot_starts: Ints  # In the table's slots.
+    keys: Ints
+
+
+class _Mask(NamedTuple):
+    bits: NDArray[np.uint8]
+    blind: NDArray[np.bool_]  # [rows]
 
 
 class _Pass(NamedTuple):
@@ -52,31 +57,28 @@ class PartialAttention:
         self._passes: list[_Pass] = []
 
     def compile(self) -> None:
-        """FlashInfer packs a mask with a module of its own."""
-        self._plan_pass(self._wrappers[0], [_Run(range(1), np.zeros(1, np.int32), 1, np.ones((1, 1), bool))])
+        """FlashInfer builds its module on the first plan."""
+        zero, one = np.arange(2, dtype=np.int32)[:, None]
+        self._plan_pass(self._wrappers[0], _Runs(zero, one, zero, one), zero)
 
     def plan(self, batch: ForwardBatch, table: SlotTable) -> None:
-        whole, masked = [], []
-        for span, (start, end) in enumerate(pairwise(batch.row_starts.tolist())):
-            rows, slots = range(start, end), table.slots[table.starts[span] : table.starts[span + 1]]
-            if not len(slots):
-                continue
-            offsets, shared_ends, own_starts = (
-                column[start:end, None] for column in (batch.offsets, batch.shared_ends, table.own_starts)
-            )
-            first = int(table.starts[span] - table.origins[span]) * self._size
-            keys = int(offsets[-1, 0]) + 1 - first
-            common = int(np.where(own_starts <= shared_ends + first, offsets + 1, shared_ends).min()) - first
-            if common == keys:
-                whole.append(_Run(rows, slots, keys))
-                continue
-            if pages := max(0, common) // self._size:
-                whole.append(_Run(rows, slots[:pages], pages * self._size))
-            rest = np.arange(first + pages * self._size, first + keys, dtype=np.int32)
-            visible = (rest < shared_ends) | ((own_starts <= rest) & (rest <= offsets))
-            masked.append(_Run(rows, slots[pages:], len(rest), visible))
-        planned = zip(self._wrappers, (whole, masked), strict=True)
-        self._passes = [self._plan_pass(wrapper, runs) for wrapper, runs in planned if runs]
+        size, row_starts, rows = self._size, batch.row_starts[:-1], np.diff(batch.row_starts)
+        slot_starts, held = table.starts[:-1], np.diff(table.starts) > 0
+        firsts = (slot_starts - table.origins) * size
+        keys = batch.offsets[batch.row_starts[1:] - 1] + 1 - firsts
+        gapless = table.own_starts <= batch.shared_ends + np.repeat(firsts, rows)
+        common = np.minimum.reduceat(np.where(gapless, batch.offsets + 1, batch.shared_ends), row_starts)
+        plain = np.where(common - firsts == keys, keys, np.maximum(0, common - firsts) // size * size)
+
+        self._passes = []
+        if (chosen := held & (plain > 0)).any():
+            runs = _Runs(*(column[chosen] for column in (row_starts, rows, slot_starts, plain)))
+            self._passes.append(self._plan_pass(self._wrappers[0], runs, table.slots))
+        if (chosen := held & (plain < keys)).any():
+            columns = row_starts, rows, slot_starts + plain // size, keys - plain
+            runs = _Runs(*(column[chosen] for column in columns))
+            mask = _mask(batch, table, runs, (firsts + plain)[chosen])
+            self._passes.append(self._plan_pass(self._wrappers[1], runs, table.slots, mask))
 
     def run(self, queries: Tensor, pages: Tensor) -> tuple[Tensor, Tensor]:
         attended = torch.zeros(queries.shape, dtype=torch.float32, device=self._device)
@@ -90,23 +92,55 @@ class PartialAttention:
             attended[rows] = attended[rows].lerp_(part.float().masked_fill_(blind.unsqueeze(2), 0), weight)
         return attended.flatten(1).to(queries.dtype), log_sums
 
-    def _plan_pass(self, wrapper: Any, runs: list[_Run]) -> _Pass:
+    def _plan_pass(self, wrapper: Any, runs: _Runs, slots: Ints, mask: _Mask | None = None) -> _Pass:
         group, device = self._group, self._device
-        masks = [run.visible for run in runs if run.visible is not None]
-        rows = np.concatenate([np.arange(run.rows.start, run.rows.stop) for run in runs])
+        pages = (runs.keys - 1) // self._size + 1
         wrapper.plan(
-            staged(np.cumsum([0, *(len(run.rows) for run in runs)], dtype=np.int32), device),
-            staged(np.cumsum([0, *(len(run.slots) for run in runs)], dtype=np.int32), device),
-            upload(np.concatenate([run.slots for run in runs]), device),
-            staged(np.array([(run.keys - 1) % self._size + 1 for run in runs], np.int32), device),
+            staged(_bounds(runs.rows), device),
+            staged(_bounds(pages), device),
+            upload(slots[_ranges(runs.slot_starts, pages)], device),
+            staged(((runs.keys - 1) % self._size + 1).astype(np.int32), device),
             group.query_heads,
             group.kv_heads,
             group.head_dim,
             self._size,
-            custom_mask=upload(np.concatenate([mask.ravel() for mask in masks]), device) if masks else None,
+            packed_custom_mask=upload(mask.bits, device) if mask else None,
             sm_scale=group.scale,
             q_data_type=self._dtype,
             kv_data_type=self._dtype,
+            seq_lens=UNREAD_LENGTHS,
+            max_token_per_sequence=int(runs.rows.max()),
         )
-        blind = ~np.concatenate([mask.any(axis=1) for mask in masks]) if masks else np.zeros(len(rows), bool)
+        rows = _ranges(runs.row_starts, runs.rows)
+        blind = mask.blind if mask else np.zeros(len(rows), bool)
         return _Pass(wrapper, upload(rows, device), upload(blind[:, None], device))
+
+
+def _mask(batch: ForwardBatch, table: SlotTable, runs: _Runs, firsts: Ints) -> _Mask:
+    """Packed on the host, since FlashInfer's own packing waits for the GPU.
+
+    Given packed bits, its wrapper still counts a byte for each bit to find where a span's begin.
+    """
+    starts, row_bounds = _bounds(runs.rows * runs.keys), _bounds(runs.rows)
+    mask = _Mask(np.zeros(starts[-1], np.uint8), np.empty(row_bounds[-1], bool))
+    # Runs of one shape go together. Rows that decode under a window have few shapes, however many they are.
+    for count, length in np.unique(np.stack([runs.rows, runs.keys], axis=1), axis=0).tolist():
+        alike = (runs.rows == count) & (runs.keys == length)
+        rows = (runs.row_starts[alike, None] + np.arange(count))[..., None]
+        keys = firsts[alike, None, None] + np.arange(length, dtype=np.int32)
+        own = (table.own_starts[rows] <= keys) & (keys <= batch.offsets[rows])
+        visible = own | (keys < batch.shared_ends[rows])  # [runs, rows, keys]
+        bits = np.packbits(visible.reshape(len(visible), -1), axis=1, bitorder="little")
+        mask.bits[starts[:-1][alike, None] + np.arange(bits.shape[1])] = bits
+        mask.blind[row_bounds[:-1][alike, None] + np.arange(count)] = ~visible.any(axis=2)
+    return mask
+
+
+def _bounds(lengths: Ints) -> Ints:
+    return np.append(0, lengths).cumsum(dtype=np.int32)
+
+
+def _ranges(starts: Ints, lengths: Ints) -> NDArray[np.int64]:
+    """The numbers of all these ranges, one range after another."""
+    bounds = _bounds(lengths)
+    return np.arange(bounds[-1], dtype=np.int64) + np.repeat(starts - bounds[:-1], lengths)

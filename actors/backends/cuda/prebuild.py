@@ -10,27 +10,28 @@ import torch
 
 
 def prebuild_attention(kernel: str) -> None:
-    """Makes the call that a wrapper makes on its first plan."""
+    """Makes the call that a wrapper makes on its first plan. Hopper has a second kernel, for prompts."""
+    from flashinfer.compilation_context import CompilationContext
     from flashinfer.prefill import get_batch_prefill_module
 
     parts = re.fullmatch(r"(b?float16):(\d+)(:window)?", kernel)
     if parts is None:
         sys.exit(f"{kernel!r} names no kernel; write DTYPE:HEAD_DIM or DTYPE:HEAD_DIM:window")
     dtype, head_dim, window = getattr(torch, parts[1]), int(parts[2]), bool(parts[3])
-    # The rest: rotary positions are applied beforehand, no soft cap, and no reduction in 16 bits.
-    get_batch_prefill_module(
-        "fa2", dtype, dtype, dtype, torch.int32, head_dim, head_dim, 0, window, False, False
-    )
+    hopper = any(major == 9 for major, _ in CompilationContext().TARGET_CUDA_ARCHS)
+    for backend in ("fa2", "fa3") if hopper else ("fa2",):
+        # The rest: rotary positions are applied beforehand, no soft cap, and no reduction in 16 bits.
+        get_batch_prefill_module(
+            backend, dtype, dtype, dtype, torch.int32, head_dim, head_dim, 0, window, False, False
+        )
 
 
 def prebuild_small_kernels() -> None:
-    """Those of `FusedOps` and `PartialAttention`, which suit every model."""
+    """Those of `FusedOps`, which suit every model."""
     from flashinfer import activation, norm, rope
-    from flashinfer.quantization.packbits import get_quantization_module
 
     norm.get_norm_module()
     rope.get_rope_module()
-    get_quantization_module()
     for name in ("silu", "gelu_tanh"):
         activation.get_act_and_mul_module(name)
 
