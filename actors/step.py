@@ -14,6 +14,7 @@ Ints = NDArray[np.int32]
 
 # In place of a row's token, where it could draw none.
 NOT_FINITE, ALL_BANNED = -1, -2
+DRAW_ERRORS = {NOT_FINITE: "the model's logits are not finite", ALL_BANNED: "every token is banned"}
 
 
 # Spans and draws are not frozen, since a step makes hundreds and freezing triples what that costs.
@@ -27,12 +28,11 @@ class SampleSpec:
     banned: frozenset[int] = frozenset()
     logprobs: int | None = None
     allowed: bytes | None = None  # A bit for each token, the lowest first. None allows all.
-    unseen: int = 0  # How many tokens follow `history` that are still being drawn. Penalties need them all.
 
     @property
     def position(self) -> int:
         """Of the new token."""
-        return len(self.history) + self.unseen
+        return len(self.history)
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,8 +78,6 @@ class Span:
     targets: Targets | None = None
     labels: Labels | None = None
     packing: Packing | None = None
-    # Its one token is not known yet: it is what the span with this index draws in the step before.
-    token_from: int | None = None
 
     @property
     def end(self) -> int:

@@ -1,4 +1,4 @@
-"""A step's spans as flat arrays, built once and read by every layer."""
+"""A step's decoding rows and spans as flat arrays, built once and read by every layer."""
 
 import struct
 from collections import Counter
@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from functools import partial
 from itertools import accumulate, chain
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,6 +31,17 @@ class SpanKind(IntEnum):
         if span.packing is not None and span.end > span.packing.prefix_tokens:
             return cls.PACKED
         return cls.DECODE if len(span.tokens) == 1 else cls.PREFILL
+
+
+class DecodeRows(NamedTuple):
+    """Some rows of the persistent batch. Each becomes a span of one token, which is not on the host."""
+
+    rows: Ints
+    starts: Ints
+    tables: Ints  # [all rows, groups, blocks], contiguous.
+
+
+_NO_ROWS = DecodeRows(np.empty(0, np.int32), np.empty(0, np.int32), np.empty((0, 0, 0), np.int32))
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +69,7 @@ class ForwardBatch:
     tables: Sequence[SlotTable]
     state_slots: dict[int, Ints]  # [spans], by recurrent group.
     # The rest have an entry for each row.
-    tokens: Ints
+    tokens: Ints  # 0 for `DecodeRows`.
     offsets: Ints
     positions: Ints  # For RoPE.
     shared_ends: Ints
@@ -83,14 +95,16 @@ class ForwardBatch:
         groups: GroupSpecs,
         tokens_per_block: int,
         context_shard: ContextShard = UNSHARDED,
+        decoding: DecodeRows = _NO_ROWS,
     ) -> "ForwardBatch":
-        """Lay out spans that are sorted by `SpanKind.of`."""
+        """Lay out the decoding rows, and behind them spans that are sorted by `SpanKind.of`."""
         _check(spans, groups)
-        lengths = [len(span.tokens) for span in spans]
-        row_starts = np.array([0, *accumulate(lengths)], np.int32)
-        starts = np.array([span.start for span in spans], np.int32)
+        count = len(decoding.rows)
+        lengths = _joined(np.ones(count, np.int32), [len(span.tokens) for span in spans])
+        row_starts = _bounds(lengths)
+        starts = _joined(decoding.starts, [span.start for span in spans])
         offsets = np.arange(row_starts[-1], dtype=np.int32) + np.repeat(starts - row_starts[:-1], lengths)
-        shared_ends, own_starts = _visible_ranges(spans, row_starts, offsets)
+        shared_ends, own_starts = _visible_ranges(spans, row_starts[count:], offsets)
         held = partial(context_shard.held, tokens_per_block=tokens_per_block)
         here = held(offsets + 1) - 1
         elsewhere = (
@@ -102,7 +116,7 @@ class ForwardBatch:
         def table(group: int, window: int | None) -> SlotTable:
             firsts = held(np.maximum(0, starts + 1 - window)) // tokens_per_block if window else 0 * starts
             ends = here[row_starts[1:] - 1] // tokens_per_block + 1
-            slots, bounds = _slots(spans, group, firsts.tolist(), ends.tolist(), context_shard)
+            slots, bounds = _slots(decoding, spans, group, firsts, ends, context_shard)
             origins = bounds[:-1] - firsts
             blocks = np.repeat(origins, lengths) + here // tokens_per_block
             if elsewhere is not None:
@@ -110,17 +124,23 @@ class ForwardBatch:
             seen_from = np.maximum(own_starts, offsets + 1 - window) if window else own_starts
             return SlotTable(slots, bounds, origins, blocks, held(seen_from))
 
+        def state_slots(group: int) -> Ints:
+            of_rows = decoding.tables[decoding.rows, group, 0] if count else decoding.rows
+            return _joined(of_rows, [span.page_tables[group][0] for span in spans])
+
+        tokens = np.zeros_like(offsets)
+        tokens[row_starts[count] :] = np.fromiter(
+            chain.from_iterable(span.tokens for span in spans), np.int32
+        )
         return cls(
-            kinds=_kinds(spans),
+            kinds=_kinds(count, spans),
             packings=[
                 span.packing for span in spans if span.packing and SpanKind.of(span) is SpanKind.PACKED
             ],
             row_starts=row_starts,
             tables=[table(index, group.window_tokens) for index, group in enumerate(groups.attention)],
-            state_slots={
-                g: np.array([span.page_tables[g][0] for span in spans], np.int32) for g in groups.recurrent
-            },
-            tokens=np.fromiter(chain.from_iterable(span.tokens for span in spans), np.int32),
+            state_slots={group: state_slots(group) for group in groups.recurrent},
+            tokens=tokens,
             offsets=here,
             positions=shared_ends + offsets - own_starts,
             shared_ends=held(shared_ends),
@@ -128,8 +148,19 @@ class ForwardBatch:
         )
 
 
-def _kinds(spans: Sequence[Span]) -> dict[SpanKind, range]:
-    counts = Counter(map(SpanKind.of, spans))
+def _joined(of_rows: Ints, of_spans: list[int]) -> Ints:
+    return np.concatenate([of_rows, of_spans], dtype=np.int32) if of_spans else of_rows
+
+
+def _bounds(lengths: Ints) -> Ints:
+    bounds = np.zeros(len(lengths) + 1, np.int32)
+    lengths.cumsum(out=bounds[1:])
+    return bounds
+
+
+def _kinds(rows: int, spans: Sequence[Span]) -> dict[SpanKind, range]:
+    counts = Counter({SpanKind.DECODE: rows} if rows else {})
+    counts.update(map(SpanKind.of, spans))
     return {
         kind: range(end - counts[kind], end)
         for kind, end in zip(counts, accumulate(counts.values()), strict=True)
@@ -152,22 +183,40 @@ def _check(spans: Sequence[Span], groups: GroupSpecs) -> None:
 
 
 def _slots(
-    spans: Sequence[Span], group: int, firsts: list[int], ends: list[int], context_shard: ContextShard
+    decoding: DecodeRows,
+    spans: Sequence[Span],
+    group: int,
+    firsts: Ints,
+    ends: Ints,
+    context_shard: ContextShard,
 ) -> tuple[Ints, Ints]:
-    shard, shards = context_shard
-    cuts = [
-        span.page_tables[group][first * shards + shard : end * shards : shards]
-        for span, first, end in zip(spans, firsts, ends, strict=True)
-    ]
-    # A large step has tens of thousands, and struct converts them several times faster than numpy.
-    slots = np.frombuffer(bytearray().join([struct.pack(f"{len(cut)}i", *cut) for cut in cuts]), np.int32)
-    if len(slots) != sum(ends) - sum(firsts):
-        raise ValueError("a page table ends before its span does")
+    """The slots of this rank's blocks from each of `firsts` to its end, and where each run begins."""
+    (shard, shards), count = context_shard, len(decoding.rows)
+    bounds = _bounds(ends - firsts)
+    slots = np.empty(bounds[-1], np.int32)
+    if count:
+        _, groups, width = decoding.tables.shape
+        origins = (decoding.rows.astype(np.intp) * groups + group) * width + shard
+        origins += (firsts[:count] - bounds[:count]) * shards
+        # The work goes by the blocks that are seen, so one long row does not widen the rest.
+        places = origins.repeat((ends - firsts)[:count])
+        places += np.arange(0, len(places) * shards, shards)
+        slots[: len(places)] = decoding.tables.take(places)
+    if spans:
+        cuts = [
+            span.page_tables[group][first * shards + shard : end * shards : shards]
+            for span, first, end in zip(spans, firsts[count:].tolist(), ends[count:].tolist(), strict=True)
+        ]
+        if sum(map(len, cuts)) != bounds[-1] - bounds[count]:
+            raise ValueError("a page table ends before its span does")
+        # A large step has tens of thousands, and struct converts them several times faster than numpy.
+        packed = b"".join([struct.pack(f"{len(cut)}i", *cut) for cut in cuts])
+        slots[bounds[count] :] = np.frombuffer(packed, np.int32)
     if shards > 1:
         slots, holders = np.divmod(slots, shards)
         if (holders != shard).any():
             raise ValueError("a block has a slot of another rank")
-    return slots, np.array([0, *accumulate(map(len, cuts))], np.int32)
+    return slots, bounds
 
 
 def _visible_ranges(spans: Sequence[Span], row_starts: Ints, offsets: Ints) -> tuple[Ints, Ints]:

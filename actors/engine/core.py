@@ -54,7 +54,7 @@ class EngineCore:
             )
             self._scheduler = scheduler = Scheduler(cache, limits, place.replica_id, purges)
             self._report()
-            overlaps = layout.on_gpu if config.overlap_steps is None else config.overlap_steps
+            overlaps = False
             self._loop = EngineLoop(
                 cache, scheduler, self._launch, parts.clock, parts.awake, self._report, overlaps
             )
@@ -142,8 +142,9 @@ class EngineCore:
         self.status = status_of(self._scheduler, self._parts)
 
     def _launch(self, step: Step) -> Callable[[], list[SpanResult]]:
-        finish = self._on_device(lambda: self._parts.runner.launch(step))
-        return lambda: self._on_device(finish)
+        launched = self._on_device(lambda: self._parts.runner.launch(step))
+        self._on_device(lambda: launched.sample({}))
+        return lambda: list(self._on_device(launched.result).spans)
 
     def _on_device(self, work: Callable[[], Result]) -> Result:
         runner = self._parts.runner

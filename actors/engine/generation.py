@@ -58,7 +58,6 @@ class Generation(Job):
                 banned,
                 request.logprobs,
                 allowed,
-                unseen,
             )
         return seq.span(count, draw, targets)
 

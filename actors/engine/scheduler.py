@@ -131,10 +131,7 @@ class Scheduler:
                 scheduled.append(ScheduledSequence(job, seq, count))
         self._tenants.serve(grants)
         self._prefetch()
-        if ahead := self._batch(scheduled):
-            for index, source in sources.items():
-                ahead.step.spans[index].token_from = source
-        return ahead
+        return None if sources else self._batch(scheduled)
 
     def apply(self, batch: SchedulerOutput, results: list[SpanResult]) -> None:
         self.counters["computed_tokens"] += batch.tokens

@@ -1,7 +1,6 @@
 """One rank's part of a model on its device. For a rank that is alone, that is all of it."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 import torch
@@ -18,12 +17,11 @@ from actors.models.errors import ModelError
 from actors.models.layers import Head, look_up
 from actors.models.layout import ModelLayout
 from actors.models.weights import Weights
-from actors.step import PageCopy, Span
+from actors.step import PageCopy
+from actors.worker.batch_builder import BatchBuilder, BatchInputs
 from actors.worker.profiling import marked
 from actors.worker.selection import create_backend
-
-# Takes a method's name and arguments, and has the other ranks run it during the block.
-Together = Callable[..., AbstractContextManager[None]]
+from actors.worker.together import Together, alone
 
 
 class ModelShard:
@@ -35,12 +33,20 @@ class ModelShard:
         layout: ModelLayout,
         threads: int,
         mesh: Mesh,
-        together: Together | None = None,
+        together: Together = alone,
     ) -> None:
         self.layout = layout
         self._pages: Sequence[Tensor] = ()
         self._mesh = mesh
-        self._together: Together = together or (lambda *call: nullcontext())
+        self._together = together
+        self.builder = BatchBuilder(
+            layout.rank_groups,
+            layout.tokens_per_block,
+            layout.context_tokens,
+            layout.vocab_size,
+            layout.sharding.context_shard,
+            together,
+        )
         self._hidden: Tensor | None = None  # Of the last step.
         self.weights = Weights(checkpoint, layout.weight_dtype)
         self.ops = create_backend(layout, threads)
@@ -67,31 +73,12 @@ class ModelShard:
 
     def detach(self) -> None:
         """Refuse steps until the next `attach`."""
-        self._pages = ()
+        self._pages = self.builder.pool_slots = ()
 
     def free_bytes(self) -> int:
         """On the GPU that has the least. What torch's allocator holds does not count as free."""
         with self._together("free_bytes"):
             return self._mesh.least(int(torch.cuda.mem_get_info(self.ops.device)[0]), self.ops.device)
-
-    def batch(self, spans: Sequence[Span]) -> ForwardBatch:
-        """Kernels trust their indices, so a wrong one must stop here. Each rank checks its own slots."""
-        layout = self.layout
-        batch = ForwardBatch.of(
-            spans, layout.rank_groups, layout.tokens_per_block, layout.sharding.context_shard
-        )
-        _check_range("token", batch.tokens, layout.vocab_size)
-        for span in spans:
-            for asked in span.targets, span.labels:
-                if asked is not None and asked.tokens:
-                    _check_range("token", np.array(asked.tokens, np.int32), layout.vocab_size)
-        _check_range("position", batch.positions, layout.context_tokens)
-        if not self._pages:
-            raise ValueError("no pages are attached")
-        tables = [*(table.slots for table in batch.tables), *batch.state_slots.values()]
-        for slots, pool in zip(tables, self._pages, strict=True):
-            _check_range("slot", slots, len(pool))
-        return batch
 
     def copy(self, copies: Sequence[PageCopy]) -> None:
         shard, shards = self.layout.sharding.context_shard
@@ -103,17 +90,18 @@ class ModelShard:
                     pages = pool.numpy() if pool.is_cpu else pool
                     pages[target // shards] = pages[source // shards]
 
-    def forward(self, spans: Sequence[Span], batch: ForwardBatch, tokens: Tensor) -> None:
+    def forward(self, inputs: BatchInputs, batch: ForwardBatch, tokens: Tensor) -> None:
+        """Each rank builds its own batch from the inputs. Only the leader has the rows' tokens."""
         self._hidden = None
-        with self._together("forward", spans):
+        with self._together("forward", inputs):
             with marked("plan"):
                 self.ops.plan(batch)
-            if not self._mesh.alone and any(span.token_from is not None for span in spans):
+            if len(inputs.rows):
                 tokens = self._mesh.from_leader(tokens)
             with marked("forward"):
                 self._hidden = self._forward(batch, tokens)
 
-    def logits(self, rows: Sequence[int]) -> Tensor:
+    def logits(self, rows: Ints) -> Tensor:
         """Of some rows of the last step. Only the leader gets the whole vocabulary."""
         with self._together("logits", rows):
             return self._mesh.to_leader(self.project(rows, self.head.matrix), self.layout.vocab_size)
@@ -123,11 +111,11 @@ class ModelShard:
         with self._together("label_head", tokens):
             return self.ops.pack(look_up(self.ops, self._mesh, self.head.matrix, self.indices(tokens)))
 
-    def project(self, rows: Sequence[int], head: Matrix) -> Tensor:
+    def project(self, rows: Ints, head: Matrix) -> Tensor:
         assert self._hidden is not None
         return self.ops.linear(self._hidden.index_select(0, self.indices(rows)), head)
 
-    def indices(self, values: Sequence[int]) -> Tensor:
+    def indices(self, values: Sequence[int] | Ints) -> Tensor:
         return upload(np.array(values, np.int32), self.ops.device)
 
     def _load(
@@ -158,8 +146,4 @@ class ModelShard:
             with torch.inference_mode():
                 self.ops.record_graphs(graph_rows, layout.context_tokens)
             self._pages = [pool[:-1] for pool in pages]
-
-
-def _check_range(name: str, values: Ints, end: int) -> None:
-    if len(values) and (values.min() < 0 or values.max() >= end):
-        raise ValueError(f"a step has a {name} outside [0, {end})")
+        self.builder.pool_slots = [len(pool) for pool in self._pages]

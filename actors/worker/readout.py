@@ -1,112 +1,95 @@
-"""What each span asked for, from the final hidden states. Only rows that are read get logits."""
+"""What a step asked for, from the final hidden states. Only rows that are read get logits."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from itertools import chain
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from actors.backends.batch import ForwardBatch
 from actors.backends.interface import Matrix
-from actors.step import Labels, SampleSpec, Span, SpanResult, Targets
-from actors.worker.device_sampling import DeviceDraws
+from actors.step import DRAW_ERRORS, NOT_FINITE, Ints, Labels, SpanResult, Targets
+from actors.worker.logprobs import Logprobs
 from actors.worker.model_shard import ModelShard
-from actors.worker.sampling import NOT_FINITE, draw_tokens, read_logprobs
+from actors.worker.persistent_batch import NO_LOGPROBS, PreparedStep
+from actors.worker.results import PendingResult
+from actors.worker.samplers.interface import Sampler
 
-_LOGITS_BYTES = 64 << 20  # The most that exists at once, however many rows are read.
-
-
-class _HostDraws:
-    def __init__(self, logits: Tensor, draws: Sequence[SampleSpec]) -> None:
-        self._results = draw_tokens(logits, draws)
-
-    @property
-    def tokens(self) -> Tensor:
-        return torch.tensor([result.token or 0 for result in self._results])
-
-    def results(self) -> list[SpanResult]:
-        return self._results
-
-
-class StepReadout(NamedTuple):
-    """What was read from a batch, whose draws may still be in flight. Spans go by their places in it."""
-
-    spans: int
-    drawing: list[int]
-    draws: list[_HostDraws | DeviceDraws]  # For those spans, a chunk at a time.
-    scored: dict[int, SpanResult]
-
-    def tokens(self) -> Tensor:
-        """Of the spans that draw, on the device."""
-        return torch.cat([chunk.tokens for chunk in self.draws])
-
-    def results(self) -> list[SpanResult]:
-        """Only once the device has done the work."""
-        drawn = chain.from_iterable(chunk.results() for chunk in self.draws)
-        results = dict(zip(self.drawing, drawn, strict=True))
-        for index, scored in self.scored.items():
-            own = results.get(index, scored)
-            error = scored.error or own.error
-            results[index] = (
-                SpanResult(error=error) if error else replace(scored, token=own.token, logprob=own.logprob)
-            )
-        return [results.get(index) or SpanResult() for index in range(self.spans)]
+# The most logits that exist at once. Each chunk reads the whole head, so a GPU's full batch is one chunk.
+_DRAW_ROWS = 256
+_LOGITS_BYTES = 64 << 20  # For targets and labels, which may be read from every row of a prompt.
 
 
 class Readout:
-    def __init__(self, shard: ModelShard) -> None:
+    def __init__(self, shard: ModelShard, sampler: Sampler) -> None:
         self._shard = shard
-        self._chunk_rows = max(1, _LOGITS_BYTES // (4 * shard.layout.vocab_size))
-        self._draws = DeviceDraws if shard.layout.on_gpu else _HostDraws
+        self._sampler = sampler
+        self._scored_rows = max(1, _LOGITS_BYTES // (4 * shard.layout.vocab_size))
 
-    def read(self, spans: Sequence[Span], batch: ForwardBatch) -> StepReadout:
+    def read(self, step: PreparedStep, allowed: Mapping[int, bytes]) -> PendingResult:
         """Of the batch last computed. Draws are only queued on a GPU. Targets and labels are waited for."""
-        starts = batch.row_starts.tolist()
-        drawing = [index for index, span in enumerate(spans) if span.draw is not None]
-        draws = [span.draw for span in spans if span.draw is not None]
-        chunks = self._logits([starts[index + 1] - 1 for index in drawing])
-        reading = StepReadout(
-            len(spans), drawing, [self._draws(logits, draws[at]) for at, logits in chunks], {}
-        )
-        for index, span in enumerate(spans):
+        tokens, logprobs = self._draw(step, allowed)
+        scored = {}
+        for index, (span, own) in enumerate(zip(step.step.spans, step.span_rows, strict=True)):
             if span.targets is None and span.labels is None:
                 continue
-            own = range(starts[index], starts[index + 1])
-            result = reading.scored[index] = SpanResult()
+            result = scored[index] = SpanResult()
+            rows = np.arange(own.start, own.stop, dtype=np.int32)
             if span.targets is not None:
-                self._read_targets(own, span.targets, result)
+                self._read_targets(rows, span.targets, result)
             if span.labels is not None:
-                self._read_labels(own, span.labels, result)
-        return reading
+                self._read_labels(rows, span.labels, result)
+        return PendingResult(step, tokens, logprobs, scored)
 
-    def _read_targets(self, own: range, targets: Targets, result: SpanResult) -> None:
-        for chunk, logits in self._logits(own[: len(targets.tokens)]):
-            result.target_logprobs += read_logprobs(logits, targets.tokens[chunk], targets.top)
+    def _draw(
+        self, step: PreparedStep, allowed: Mapping[int, bytes]
+    ) -> tuple[Tensor, list[tuple[list[int], Logprobs]]]:
+        decodes = step.step.decodes
+        draws = [span.draw for span in step.step.spans if span.draw is not None]
+        tokens = torch.empty(len(step.draw_rows), dtype=torch.int32, device=self._shard.ops.device)
+        logprobs = []
+        for chunk, logits in self._logits(step.draw_rows, _DRAW_ROWS):
+            drawn, rows, tops = tokens[chunk], decodes.rows[chunk], step.draw_tops[chunk]
+            if count := len(rows):
+                positions = decodes.starts[chunk] + 1
+                drawn[:count] = self._sampler.draw_rows(logits[:count], rows, positions, allowed)
+            if rest := len(logits) - count:
+                drawn[count:] = self._sampler.draw_spans(logits[count:], draws[:rest])
+                del draws[:rest]
+            # Each length alone, so that the order of tokens that tie does not depend on the batch.
+            for top in set(tops[tops != NO_LOGPROBS].tolist()):
+                asking = np.flatnonzero(tops == top).astype(np.int32)
+                index = self._shard.indices(asking)
+                parts = Logprobs.of(logits[index], drawn[index].clamp_(min=0), top)
+                logprobs.append(((chunk.start + asking).tolist(), parts))
+        return tokens, logprobs
+
+    def _read_targets(self, own: Ints, targets: Targets, result: SpanResult) -> None:
+        for chunk, logits in self._logits(own[: len(targets.tokens)], self._scored_rows):
+            tokens = self._shard.indices(targets.tokens[chunk])
+            result.target_logprobs += Logprobs.of(logits, tokens, targets.top).read()
         if not all(math.isfinite(target.logprob) for target in result.target_logprobs):
-            result.error = NOT_FINITE
+            result.error = DRAW_ERRORS[NOT_FINITE]
 
-    def _read_labels(self, own: range, labels: Labels, result: SpanResult) -> None:
+    def _read_labels(self, own: Ints, labels: Labels, result: SpanResult) -> None:
         if not labels.rows:
             return
         tokens = self._shard.indices(labels.tokens)
         # Among themselves, the labels' probabilities need only their own rows of the head.
         few = labels.apply_softmax and self._shard.head.matrix.bias is None
         head = self._shard.label_head(labels.tokens) if few else None
-        for _, logits in self._logits([own[row] for row in labels.rows], head):
+        for _, logits in self._logits(own[list(labels.rows)], self._scored_rows, head):
             if labels.apply_softmax:
                 scores = (logits if few else logits[:, tokens]).softmax(dim=1)
             else:
                 scores = logits.softmax(dim=1)[:, tokens]
             result.scores += scores.tolist()
             if not scores.isfinite().all():
-                result.error = NOT_FINITE
+                result.error = DRAW_ERRORS[NOT_FINITE]
 
-    def _logits(self, rows: Sequence[int], head: Matrix | None = None) -> Iterator[tuple[slice, Tensor]]:
+    def _logits(self, rows: Ints, most: int, head: Matrix | None = None) -> Iterator[tuple[slice, Tensor]]:
         shard, cap = self._shard, self._shard.head.cap
-        for first in range(0, len(rows), self._chunk_rows):
-            chunk = slice(first, first + self._chunk_rows)
+        for first in range(0, len(rows), most):
+            chunk = slice(first, first + most)
             logits = (shard.project(rows[chunk], head) if head else shard.logits(rows[chunk])).float()
             yield chunk, logits.div_(cap).tanh_().mul_(cap) if cap else logits

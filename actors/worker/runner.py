@@ -1,15 +1,11 @@
 """Runs steps on a loaded model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from actors.backends.batch import ForwardBatch, SpanKind
-from actors.backends.staging import upload
 from actors.config import EngineConfig
 from actors.distributed.mesh import Mesh
 from actors.models.checkpoint import Checkpoint
@@ -18,27 +14,22 @@ from actors.models.fingerprint import fingerprint, weights_id
 from actors.models.layout import ModelLayout
 from actors.requests import ModelInfo, UnavailableError
 from actors.resources import usable_cpus
-from actors.step import Span, SpanResult, Step
+from actors.step import LaunchedStep, SpanResult, Step, StepResult
 from actors.worker.model_shard import ModelShard
+from actors.worker.persistent_batch import PersistentBatch, PreparedStep
 from actors.worker.profiling import marked
 from actors.worker.ranks.executor import Executor
 from actors.worker.ranks.launching import ChildRank, Launcher
 from actors.worker.ranks.memory import SpreadMemory
-from actors.worker.readout import Readout, StepReadout
+from actors.worker.readout import Readout
+from actors.worker.results import PendingResult
+from actors.worker.selection import create_sampler
+from actors.worker.together import alone
 from actors.worker.warmup import largest_steps
 from kvcache import MemoryPlan
 from kvcache.storage.memory import PageMemory
 
 __all__ = ["ModelLayout", "ModelRunner"]
-
-
-class _Launched(NamedTuple):
-    order: list[int]  # For each span of the batch, its index in the step.
-    reading: StepReadout
-
-    def results(self) -> list[SpanResult]:
-        results = dict(zip(self.order, self.reading.results(), strict=True))
-        return [results[index] for index in range(len(results))]
 
 
 class ModelRunner:
@@ -59,7 +50,6 @@ class ModelRunner:
         self.layout = layout = ModelLayout.of(checkpoint, config)
         self.end_tokens = frozenset(token for token in checkpoint.end_tokens if token < layout.vocab_size)
         self.defaults = checkpoint.defaults
-        self._last: _Launched | None = None
 
         mesh = Mesh(layout.sharding)
         located = config.model_copy(
@@ -68,10 +58,12 @@ class ModelRunner:
         self.executor = None if mesh.alone else Executor(located, mesh, threads, launcher)
         try:
             self._shard = ModelShard(
-                checkpoint, layout, threads, mesh, self.executor.together if self.executor else None
+                checkpoint, layout, threads, mesh, self.executor.together if self.executor else alone
             )
             self.device = self._shard.ops.device
-            self._readout = Readout(self._shard)
+            sampler = create_sampler(layout, self.device)
+            self._batch = PersistentBatch(self._shard.builder, sampler, self.device)
+            self._readout = Readout(self._shard, sampler)
             digest = self._shard.weights.digest(threads)
             self.fingerprint, self.weights_id = fingerprint(layout, digest), weights_id(layout, digest)
             if self.executor:
@@ -130,53 +122,54 @@ class ModelRunner:
             self._shard.detach()
         return self._shard.free_bytes()
 
-    def run(self, step: Step) -> list[SpanResult]:
-        """Make the step's copies, compute its spans, and return a result for each span, in order."""
-        return self.launch(step)()
+    def run(self, step: Step) -> Sequence[SpanResult]:
+        """Do a whole step, and return a result for each span, in order."""
+        launched = self.launch(step)
+        launched.sample({})
+        return launched.result().spans
 
     @torch.inference_mode()
-    def launch(self, step: Step) -> Callable[[], list[SpanResult]]:
-        """Queue a step behind the last one. The function waits for its end, and returns what `run` would.
+    def launch(self, step: Step) -> LaunchedStep:
+        """Queue a step's copies and forward pass behind the last step's draws. A CPU does them at once.
 
-        Until then the step's slots are in use. The step itself is not read after this call.
+        The step's slots are in use until it ends, and its spans are read until its `sample`.
         """
-        before, self._last = self._last, None
         if step.copies:
             self._shard.copy(step.copies)
-        launched = self._last = self._compute(step.spans, before) if step.spans else None
-        done = torch.cuda.current_stream(self.device).record_event() if self.layout.on_gpu else None
-
-        def finish() -> list[SpanResult]:
-            if done is not None:
-                with self.executor.fatal() if self.executor else nullcontext():
-                    done.synchronize()
-            return launched.results() if launched else []
-
-        return finish
-
-    def _compute(self, spans: Sequence[Span], before: _Launched | None) -> _Launched:
         with marked("plan"):
-            # Sequences that begin with the same page come together, so that a kernel can read it once.
-            keys = [
-                (SpanKind.of(span), *span.page_tables[0][:1]) if span.page_tables else () for span in spans
-            ]
-            order = sorted(range(len(spans)), key=keys.__getitem__)
-            spans = [spans[index] for index in order]
-            batch = self._shard.batch(spans)
-            tokens = self._tokens(spans, batch, before)
-        self._shard.forward(spans, batch, tokens)
-        with marked("sample"):
-            return _Launched(order, self._readout.read(spans, batch))
+            prepared = self._batch.prepare(step)
+        if prepared is not None:
+            self._shard.forward(prepared.inputs, prepared.batch, prepared.tokens)
+        return _Launched(self, prepared)
 
-    def _tokens(self, spans: Sequence[Span], batch: ForwardBatch, before: _Launched | None) -> Tensor:
-        """Those that the step before is still drawing go from it to this one without leaving the device."""
-        tokens = upload(batch.tokens, self.device)
-        sources = {at: span.token_from for at, span in enumerate(spans) if span.token_from is not None}
-        if not sources:
-            return tokens
-        drawn = {before.order[at]: row for row, at in enumerate(before.reading.drawing)} if before else {}
-        if before is None or not drawn.keys() >= set(sources.values()):
-            raise ValueError("a span takes its token from one that drew none")
-        pairs = np.array([batch.row_starts[list(sources)], [drawn[at] for at in sources.values()]], np.int64)
-        rows, draws = upload(pairs, self.device)
-        return tokens.index_copy(0, rows, before.reading.tokens()[draws].int())
+    @torch.inference_mode()
+    def _sample(self, step: PreparedStep, allowed: Mapping[int, bytes]) -> PendingResult:
+        with marked("sample"):
+            pending = self._readout.read(step, allowed)
+            self._batch.keep(step, pending.tokens)
+        return pending
+
+
+class _Launched:
+    def __init__(self, runner: ModelRunner, step: PreparedStep | None) -> None:
+        self._runner = runner
+        self._step = step
+        self._pending: PendingResult | None = None
+        self._done: torch.cuda.Event | None = None
+
+    def sample(self, allowed: Mapping[int, bytes]) -> None:
+        runner = self._runner
+        if self._step is not None:
+            self._pending = runner._sample(self._step, allowed)
+        if runner.layout.on_gpu:
+            self._done = torch.cuda.current_stream(runner.device).record_event()
+
+    def result(self) -> StepResult:
+        if self._done is not None:
+            executor = self._runner.executor
+            with executor.fatal() if executor else nullcontext():
+                self._done.synchronize()
+        if self._step is None:
+            return StepResult([])
+        assert self._pending is not None, "a step is sampled before its result is read"
+        return self._pending.result()

@@ -1,108 +1,101 @@
-"""From logits to tokens and logprobs. A draw depends on its seed, position and logits alone."""
+"""How a token is chosen, on the host. A draw depends on its seed, position and logits alone."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
-from actors.requests import Sampling, TokenLogprob
-from actors.step import SampleSpec, SpanResult
-
-NOT_FINITE = "the model's logits are not finite"
-ALL_BANNED = "every token is banned"
+from actors.requests import Sampling
+from actors.step import ALL_BANNED, NOT_FINITE, Ints, SampleSpec
 
 # SplitMix64: its step, and the shift and the factor of each round that scrambles its state.
 MIX_STEP = 0x9E3779B97F4A7C15
 MIX_ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))
 
+Logits = NDArray[np.float32]
 Scores = NDArray[np.float64]
 Tokens = NDArray[np.intp]
 
 
-def draw_tokens(logits: Tensor, draws: Sequence[SampleSpec]) -> list[SpanResult]:
-    """Choose a token from each row of float32 [rows, vocabulary] logits on the host."""
-    results = []
-    for row, (draw, likeliest, finite) in enumerate(zip(draws, *_survey(logits), strict=True)):
-        if not finite:
-            results.append(SpanResult(error=NOT_FINITE))
-            continue
-        token = likeliest if takes_likeliest(draw) else choose(logits[row].numpy(), draw)
-        result = SpanResult(token, error=ALL_BANNED if token is None else None)
-        if token is not None and draw.logprobs is not None:
-            (result.logprob,) = read_logprobs(logits[row : row + 1], [token], draw.logprobs)
-        results.append(result)
-    return results
+class Past(NamedTuple):
+    """What penalties know of the tokens before a draw."""
+
+    seen: Tokens  # In the prompt or generated.
+    generated: Tokens  # Each once.
+    counts: NDArray[np.integer]  # Of those.
+
+    @classmethod
+    def of(cls, history: Sequence[int], prompt_tokens: int) -> "Past":
+        tokens = np.array(history, np.intp)
+        return cls(tokens, *np.unique(tokens[prompt_tokens:], return_counts=True))
 
 
-def read_logprobs(logits: Tensor, tokens: Sequence[int], top: int) -> list[TokenLogprob]:
-    """The logprob of `tokens[i]` in row i, with the row's `top` likeliest tokens."""
-    logprobs = logits.log_softmax(dim=1)
-    chosen = logprobs.gather(1, torch.tensor(tokens, device=logits.device).unsqueeze(1)).squeeze(1)
-    values, ids = logprobs.topk(min(top, logits.shape[1]))
-    return [
-        TokenLogprob(token, logprob, tuple(zip(top_ids, top_values, strict=True)))
-        for token, logprob, top_ids, top_values in zip(
-            tokens, chosen.tolist(), ids.tolist(), values.tolist(), strict=True
-        )
-    ]
+def draw_tokens(logits: Logits, draws: Sequence[SampleSpec]) -> Ints:
+    """A token, `NOT_FINITE` or `ALL_BANNED` for each row of [rows, vocabulary] logits."""
+    tokens = likeliest(logits)
+    for row, draw in enumerate(draws):
+        if tokens[row] != NOT_FINITE and (draw.banned or draw.allowed or not takes_likeliest(draw.sampling)):
+            past = Past.of(draw.history, draw.prompt_tokens) if draw.sampling.penalises else None
+            tokens[row] = choose(logits[row], draw.sampling, draw.position, past, draw.banned, draw.allowed)
+    return tokens
 
 
-def choose(logits: NDArray[np.float32], draw: SampleSpec) -> int | None:
-    """The token for one row of finite logits, or None if all are banned."""
-    sampling = draw.sampling
+def likeliest(logits: Logits) -> Ints:
+    """Each row's likeliest token, or `NOT_FINITE`."""
+    return np.where(np.isfinite(logits).all(axis=1), logits.argmax(axis=1), NOT_FINITE).astype(np.int32)
+
+
+def choose(
+    logits: Logits,
+    sampling: Sampling,
+    position: int,
+    past: Past | None = None,
+    banned: Collection[int] = (),
+    allowed: bytes | None = None,
+) -> int:
+    """The token for one row of finite logits, or `ALL_BANNED`."""
     with np.errstate(over="ignore"):  # Extreme settings overflow to -inf, which is what they mean.
-        scores = _adjusted(logits, draw)
+        scores = _adjusted(logits, sampling, past)
+        _forbid(scores, banned, allowed)
         best = int(scores.argmax())
         if scores[best] == -math.inf:
-            return None
+            return ALL_BANNED
         if is_greedy(sampling):
             return best
         scores = (scores - scores[best]) / sampling.temperature
     tokens = _candidates(scores, sampling)
     # Gumbel-max: each token has its own noise, so a rounding error in one logit moves no other token's luck.
-    return int(tokens[(scores[tokens] + _gumbel(draw, tokens)).argmax()])
-
-
-def _survey(logits: Tensor) -> tuple[list[int], list[bool]]:
-    """Each row's likeliest token, and whether the row is finite."""
-    rows = logits.numpy()  # numpy is faster here, and wakes none of torch's threads beside the kernels' own.
-    return rows.argmax(axis=1).tolist(), np.isfinite(rows).all(axis=1).tolist()
+    return int(tokens[(scores[tokens] + _gumbel(sampling.seed, position, tokens)).argmax()])
 
 
 def is_greedy(sampling: Sampling) -> bool:
     return sampling.temperature == 0 or sampling.top_k == 1
 
 
-def takes_likeliest(draw: SampleSpec) -> bool:
-    sampling = draw.sampling
-    return is_greedy(sampling) and not (
-        sampling.penalises or sampling.logit_bias or draw.banned or draw.allowed
-    )
+def takes_likeliest(sampling: Sampling) -> bool:
+    """Unless a token is banned."""
+    return is_greedy(sampling) and not (sampling.penalises or sampling.logit_bias)
 
 
-def _adjusted(logits: NDArray[np.float32], draw: SampleSpec) -> Scores:
-    sampling = draw.sampling
+def _adjusted(logits: Logits, sampling: Sampling, past: Past | None) -> Scores:
     scores = logits.astype(np.float64)
     if sampling.logit_bias:
         scores[list(sampling.logit_bias)] += list(sampling.logit_bias.values())
-    if (penalty := sampling.repetition_penalty) != 1:
-        seen = np.array(draw.history, np.intp)
-        scores[seen] = np.nan_to_num(
-            np.where(scores[seen] > 0, scores[seen] / penalty, scores[seen] * penalty)
-        )
-    if sampling.presence_penalty or sampling.frequency_penalty:
-        generated, counts = np.unique(
-            np.array(draw.history[draw.prompt_tokens :], np.intp), return_counts=True
-        )
-        scores[generated] -= sampling.presence_penalty + sampling.frequency_penalty * counts
-    scores[[token for token in draw.banned if 0 <= token < len(scores)]] = -math.inf
-    if draw.allowed is not None:
-        bits = np.unpackbits(np.frombuffer(draw.allowed, np.uint8), count=len(scores), bitorder="little")
-        scores[bits == 0] = -math.inf
+    if past is not None:
+        if (penalty := sampling.repetition_penalty) != 1:
+            seen = scores[past.seen]
+            scores[past.seen] = np.nan_to_num(np.where(seen > 0, seen / penalty, seen * penalty))
+        scores[past.generated] -= sampling.presence_penalty + sampling.frequency_penalty * past.counts
     return scores
+
+
+def _forbid(scores: Scores, banned: Collection[int], allowed: bytes | None) -> None:
+    scores[[token for token in banned if 0 <= token < len(scores)]] = -math.inf
+    if allowed is not None:
+        bits = np.unpackbits(np.frombuffer(allowed, np.uint8), count=len(scores), bitorder="little")
+        scores[bits == 0] = -math.inf
 
 
 def _candidates(scores: Scores, sampling: Sampling) -> Tokens:
@@ -120,14 +113,8 @@ def _candidates(scores: Scores, sampling: Sampling) -> Tokens:
     return np.flatnonzero(scores >= floor)
 
 
-def noise_streams(draws: Sequence[SampleSpec]) -> NDArray[np.uint64]:
-    """For each draw, the state from which its tokens' noise comes."""
-    seeds = np.array([draw.sampling.seed for draw in draws], np.uint64)
-    return _mix(_mix(seeds, 1), np.array([draw.position for draw in draws], np.intp))
-
-
-def _gumbel(draw: SampleSpec, tokens: Tokens) -> Scores:
-    bits = _mix(noise_streams([draw]), tokens)
+def _gumbel(seed: int, position: int, tokens: Tokens) -> Scores:
+    bits = _mix(_mix(_mix(np.array([seed], np.uint64), 1), position), tokens)
     uniform = ((bits >> 12).astype(np.int64) + 0.5) * 2.0**-52  # Strictly inside (0, 1).
     return -np.log(-np.log(uniform))
 

@@ -1,4 +1,4 @@
-"""Starts the backend that a layout names."""
+"""Starts the backend and the sampler that a layout names."""
 
 import logging
 
@@ -12,6 +12,8 @@ from actors.backends.interface import Backend
 from actors.backends.reference import ReferenceBackend
 from actors.models.errors import ModelError
 from actors.models.layout import ModelLayout
+from actors.worker.samplers.host import HostSampler
+from actors.worker.samplers.interface import Sampler
 
 logger = logging.getLogger(__name__)
 
@@ -26,6 +28,10 @@ def create_backend(layout: ModelLayout, threads: int) -> Backend:
         except BuildError as error:
             logger.warning("Using plain torch, which is several times slower than the CPU kernels: %s", error)
     return ReferenceBackend(layout.rank_groups, layout.tokens_per_block, threads)
+
+
+def create_sampler(layout: ModelLayout, device: torch.device) -> Sampler:
+    return HostSampler(layout.vocab_size)
 
 
 def _create_cuda(layout: ModelLayout) -> Backend:

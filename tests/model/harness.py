@@ -2,11 +2,12 @@
 
 import random
 
+import numpy as np
 import torch
 
 from actors.config import EngineConfig
 from actors.models.locating import open_checkpoint
-from actors.step import Labels, Span, Step
+from actors.step import Decodes, Labels, Span, Step
 from actors.worker.runner import ModelRunner
 from kvcache import MemoryPlan, Tier
 from kvcache.copies import Copy, PageHeader
@@ -17,6 +18,13 @@ from tests.model.thread_ranks import ThreadRank
 
 def random_tokens(count, seed=0, vocab_size=256):
     return random.Random(seed).choices(range(vocab_size), k=count)
+
+
+def decodes(starts, new_rows=(), slots=()):
+    """`starts` goes by row."""
+    return Decodes(
+        np.array(list(starts), np.int32), np.array(list(starts.values()), np.int32), new_rows, slots
+    )
 
 
 class Harness:

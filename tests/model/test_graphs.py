@@ -5,13 +5,13 @@ import torch
 
 from actors.backends.cuda.graphs import bucket_sizes
 from actors.requests import Sampling
-from actors.step import SampleSpec, Span, Step
+from actors.step import NewRow, SampleSpec, Span, Step
 from kvcache import InsufficientQuotaError, KvCacheConfig, LayerGroup, Tier, plan_memory
 from kvcache.storage.memory import PageMemory
 from tests.model.backends import GPU, TINY_TOLERANCE, assert_within, harness_on, needs_gpu
 from tests.model.checkpoints import reference_logits, tiny_architecture
 from tests.model.cuda_stand_in import NoWaiting, kernel
-from tests.model.harness import logprobs_of, random_tokens
+from tests.model.harness import decodes, logprobs_of, random_tokens
 
 CUDA = ["emulated-cuda", GPU]
 
@@ -79,37 +79,31 @@ def test_models_that_no_graph_can_hold_decode_eagerly(name, tmp_path):
         assert not harness.kernel_calls["capture"]
 
 
-@pytest.mark.parametrize("backend", ["cpu", *CUDA])
-def test_a_step_takes_its_tokens_from_one_that_is_still_under_way(llama, backend):
-    prompts = [random_tokens(length, length) for length in (9, 1, 20)]
-    samplings = [Sampling(top_k=30, top_p=0.9, seed=seed) for seed in range(3)]
-
-    def generate(ahead):
-        harness.clear()
-        tables = [harness.tables(32) for _ in prompts]
-        draws = [
-            SampleSpec(sampling, prompt, len(prompt))
-            for sampling, prompt in zip(samplings, prompts, strict=True)
-        ]
-        first = harness.runner.launch(Step([*map(Span, prompts, [0] * 3, tables, draws)]))
-        spans = []
-        for i in 2, 0, 1:
-            draw = SampleSpec(samplings[i], prompts[i], len(prompts[i]), logprobs=2, unseen=1)
-            token, source = (0, i) if ahead else (first()[i].token, None)
-            spans.append(Span([token], len(prompts[i]), tables[i], draw, token_from=source))
-        return harness.runner.launch(Step(spans))()
-
-    with harness_on(backend, llama, graph_rows=4) as harness:
-        assert generate(ahead=True) == generate(ahead=False)
-        harness.run(Span([1], 0, [[0]]))
-        with pytest.raises(ValueError, match="drew none"):
-            harness.run(Span([0], 1, [[0]], token_from=0))
-
-
 def steps_with_every_setting(harness):
     sampling = Sampling(0.7, 40, 0.9, 0.01, 1.1, 0.1, 0.1, {3: 1.0})
     draw = SampleSpec(sampling, [1, 2], 1, frozenset([2]), logprobs=3, allowed=b"\xff" * 8)
-    return [Step([Span(tokens, 0, harness.tables(16), draw) for _ in range(3)]) for tokens in ([1], [1, 2])]
+    prompts = [
+        Step([Span(tokens, 0, harness.tables(16), draw) for _ in range(3)]) for tokens in ([1], [1, 2])
+    ]
+    new_rows = [
+        NewRow(row, span.page_tables, sampling, [1, 2], 2, token, source, 3, frozenset([2]), 9)
+        for row, (span, token, source) in enumerate(
+            zip(prompts[1].spans, [5, None, None], [None, 2, 0], strict=True)
+        )
+    ]
+    rows = [decodes(dict.fromkeys(range(3), 2), new_rows), decodes(dict.fromkeys(range(3), 3))]
+    return [*prompts, *(Step([], decodes=each) for each in rows)]
+
+
+def start(runner, step):
+    launched = runner.launch(step)
+    launched.sample({1: b"\xff" * 8})
+    return launched
+
+
+def assert_all_drew(result):
+    tokens = [*result.tokens, *(span.token for span in result.spans)]
+    assert len(tokens) == 3 and min(tokens) >= 0
 
 
 def test_a_launch_builds_nothing_and_reads_no_value_back(llama, monkeypatch):
@@ -118,8 +112,8 @@ def test_a_launch_builds_nothing_and_reads_no_value_back(llama, monkeypatch):
         monkeypatch.setattr(ops, "plan", kernel(ops.plan))  # It reads values, but of the host's own arrays.
         for step in steps_with_every_setting(harness):
             with NoWaiting():
-                finish = harness.runner.launch(step)
-            assert [result.error for result in finish()] == [None] * 3
+                launched = start(harness.runner, step)
+            assert_all_drew(launched.result())
         assert set(harness.kernel_calls - before) == {"plan", "run", "replay", "wait for event"}
 
 
@@ -129,8 +123,9 @@ def test_a_launch_returns_while_the_gpu_is_busy(llama):
     with harness_on("cuda", llama, graph_rows=4) as harness:
         for step in steps_with_every_setting(harness):
             harness.runner.run(step)
+        for step in steps_with_every_setting(harness):
             torch.cuda._sleep(2_000_000_000)  # Cycles: about a second.
             slept = torch.cuda.current_stream().record_event()
-            finish = harness.runner.launch(step)
+            launched = start(harness.runner, step)
             assert not slept.query()
-            assert [result.error for result in finish()] == [None] * 3
+            assert_all_drew(launched.result())

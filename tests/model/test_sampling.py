@@ -14,18 +14,18 @@ from transformers import (
 )
 
 from actors.requests import Sampling
-from actors.step import SampleSpec
-from actors.worker.sampling import choose, draw_tokens
+from actors.step import ALL_BANNED, NOT_FINITE, SampleSpec
+from actors.worker.sampling import draw_tokens
 
 LOGITS = torch.tensor([0.3, 2.0, -1.0, 1.5, 0.0, 1.1, -0.4, 0.7])
 
 
-def draw(history=(), prompt_tokens=0, banned=(), logprobs=None, **sampling):
-    return SampleSpec(Sampling(**sampling), history, prompt_tokens, frozenset(banned), logprobs)
+def draw(history=(), prompt_tokens=0, banned=(), **sampling):
+    return SampleSpec(Sampling(**sampling), history, prompt_tokens, frozenset(banned))
 
 
 def token(logits=LOGITS, **settings):
-    return draw_tokens(logits.unsqueeze(0), [draw(**settings)])[0].token
+    return draw_tokens(logits.numpy()[None], [draw(**settings)])[0]
 
 
 @pytest.mark.parametrize(
@@ -48,7 +48,7 @@ def test_draws_follow_the_distribution_of_transformers(settings, processors):
     history, count, scores = [1, 2, 1], 2000, LOGITS.unsqueeze(0)
     for processor in processors:
         scores = processor(torch.tensor([history]), scores)
-    drawn = Counter(choose(LOGITS.numpy(), draw(history, 2, seed=seed, **settings)) for seed in range(count))
+    drawn = Counter(token(history=history, prompt_tokens=2, seed=seed, **settings) for seed in range(count))
     for candidate, chance in enumerate(scores.softmax(1)[0].tolist()):
         assert abs(drawn[candidate] - count * chance) <= 4 * math.sqrt(count * chance * (1 - chance))
 
@@ -65,12 +65,10 @@ def test_seeds_and_positions_give_unrelated_draws():
 
 def test_a_draw_ignores_its_batch_and_the_global_generator():
     torch.manual_seed(0)
-    logits, draws = torch.randn(20, 500), [draw(seed=seed, top_p=0.9) for seed in range(20)]
-    together = draw_tokens(logits, draws)
+    logits, draws = torch.randn(20, 500).numpy(), [draw(seed=seed, top_p=0.9) for seed in range(20)]
+    together = draw_tokens(logits, draws).tolist()
     torch.manual_seed(1)
-    assert together == [
-        draw_tokens(row.unsqueeze(0), [one])[0] for row, one in zip(logits, draws, strict=True)
-    ]
+    assert together == [draw_tokens(row[None], [one])[0] for row, one in zip(logits, draws, strict=True)]
 
 
 def test_a_seed_gives_the_same_tokens_on_every_machine():
@@ -126,18 +124,9 @@ def test_extreme_settings_leave_one_token(settings):
     assert {token(seed=seed, **settings) for seed in range(20)} == {1}
 
 
-def test_logprobs_come_before_every_adjustment():
-    (result,) = draw_tokens(LOGITS.unsqueeze(0), [draw(temperature=0.1, logit_bias={2: 50}, logprobs=100)])
-    wanted = LOGITS.log_softmax(0)
-    assert result.logprob[:2] == (2, pytest.approx(wanted[2].item()))
-    assert list(result.logprob.top) == [
-        (i, pytest.approx(wanted[i].item())) for i in wanted.argsort(descending=True).tolist()
-    ]
-
-
 @pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
 def test_a_row_that_cannot_be_drawn_from_fails_alone(value):
     logits = LOGITS.repeat(4, 1)
     logits[:2, 4] = value
-    results = draw_tokens(logits, [draw(temperature=0), draw(), draw(banned=range(8)), draw(temperature=0)])
-    assert [(result.token, result.error is None) for result in results] == [(None, False)] * 3 + [(1, True)]
+    draws = [draw(temperature=0), draw(), draw(banned=range(8)), draw(temperature=0)]
+    assert draw_tokens(logits.numpy(), draws).tolist() == [NOT_FINITE, NOT_FINITE, ALL_BANNED, 1]

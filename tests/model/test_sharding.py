@@ -13,10 +13,10 @@ from actors.models.fingerprint import fingerprint
 from actors.models.layout import ModelLayout
 from actors.models.locating import open_checkpoint
 from actors.requests import Sampling
-from actors.step import Labels, Packing, PageCopy, SampleSpec, Span, Step
+from actors.step import Labels, NewRow, Packing, PageCopy, SampleSpec, Span, Step
 from tests.model.backends import TINY_TOLERANCE, assert_within, harness_on
 from tests.model.checkpoints import reference_greedy, reference_logits, tiny_architecture, tiny_llama
-from tests.model.harness import logprobs_of, random_tokens
+from tests.model.harness import decodes, logprobs_of, random_tokens
 
 BACKENDS = ["reference", "cpu", "emulated-cuda"]
 BLOCK_TOKENS = 5
@@ -90,9 +90,13 @@ def test_on_a_gpu_all_ranks_warm_up_and_take_a_token_that_is_still_being_drawn(l
         runner, tables = harness.runner, harness.tables(15)
         steps = [runner.launch(Step([Span(prompt, 0, tables, SampleSpec(greedy, prompt, 9))]))]
         for at in range(9, 13):
-            span = Span([0], at, tables, SampleSpec(greedy, prompt, 9, unseen=at - 8), token_from=0)
-            steps.append(runner.launch(Step([span])))
-        assert [finish()[0].token for finish in steps] == reference_greedy(llama, prompt, 5)
+            steps[-1].sample({})
+            new_rows = [NewRow(1, tables, greedy, prompt, 9, None, token_from=0)] * (at == 9)
+            steps.append(runner.launch(Step([], decodes=decodes({1: at}, new_rows))))
+        steps[-1].sample({})
+        first, *rest = (step.result() for step in steps)
+        tokens = [first.spans[0].token, *(result.tokens[0] for result in rest)]
+        assert tokens == reference_greedy(llama, prompt, 5)
         assert bool(harness.kernel_calls["replay"]) == (context == 1)
         assert bool(harness.kernel_calls["masked run"]) == (context == 2)
 

@@ -1,6 +1,6 @@
 """What a follower does when the leader calls."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from actors.config import EngineConfig
 from actors.distributed.mesh import Mesh
 from actors.models.layout import ModelLayout
 from actors.models.locating import open_checkpoint
-from actors.step import Span
+from actors.worker.batch_builder import BatchInputs
 from actors.worker.model_shard import ModelShard
 from actors.worker.ranks.channel import Channel
 from actors.worker.ranks.memory import copy_for_leader
@@ -35,6 +35,7 @@ class RankWorker:
             "free_bytes": shard.free_bytes,
             "attach": lambda graph_rows: shard.attach(self._memory.pages_with_scratch, graph_rows),
             "copy": shard.copy,
+            "change_tables": shard.builder.change_tables,
             "forward": self._forward,
             "logits": shard.logits,
             "label_head": shard.label_head,
@@ -54,6 +55,6 @@ class RankWorker:
     def _connect(self, folder: Path, timeout_s: float) -> None:
         self._mesh.connect(folder, self._shard.ops.device, timeout_s)
 
-    def _forward(self, spans: Sequence[Span]) -> None:
-        batch = self._shard.batch(spans)
-        self._shard.forward(spans, batch, upload(batch.tokens, self._shard.ops.device))
+    def _forward(self, inputs: BatchInputs) -> None:
+        batch = self._shard.builder.build(inputs)
+        self._shard.forward(inputs, batch, upload(batch.tokens, self._shard.ops.device))

@@ -1,0 +1,1 @@
+"""Samplers keep the rows' settings and penalty counts beside the logits. sampling.py is their twin."""
