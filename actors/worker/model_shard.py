@@ -75,6 +75,13 @@ class ModelShard:
         """Refuse steps until the next `attach`."""
         self._pages = self.builder.pool_slots = ()
 
+    def close(self) -> None:
+        """Give a GPU's memory back now. The garbage collector might come too late for the next engine."""
+        if isinstance(self.ops, CudaBackend) and hasattr(self, "head"):
+            self.detach()
+            del self._forward, self.head, self._hidden
+            self.ops.close()
+
     def free_bytes(self) -> int:
         """On the GPU that has the least. What torch's allocator holds does not count as free."""
         with self._together("free_bytes"):

@@ -74,9 +74,8 @@ class ModelRunner:
             raise
 
     def close(self) -> None:
+        self._shard.close()  # First, since NCCL's groups would wait for the graphs.
         if self.executor:
-            if self.layout.on_gpu:
-                self._shard.ops.attach(())  # Frees the graphs, which NCCL's groups would wait for.
             self.executor.close()
 
     def info(self, plan: MemoryPlan) -> ModelInfo:

@@ -33,8 +33,12 @@ class SpreadMemory(PageMemory):
             for channel in self._channels:
                 channel.send(each)
             super().__init__(each, device)
-            for channel in self._channels:
-                channel.receive()
+            try:
+                for channel in self._channels:
+                    channel.receive()
+            except BaseException:
+                self.close()
+                raise
 
     def copy(self, copies: Sequence[Copy], after: torch.cuda.Event | None) -> None:
         """Returns when every rank has done its part. If one cannot, the replica fails."""

@@ -1,0 +1,102 @@
+"""What an engine on a GPU takes as it starts, and gives back as it closes."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+
+from actors import Engine
+from actors.config import EngineConfig
+from actors.engine.planning import layout_for, plan_for_layout
+from kvcache import Tier
+from tests.model.backends import harness_on, needs_gpu
+from tests.model.checkpoints import tiny_architecture, tiny_llama
+from tests.model.cuda_stand_in import this_thread
+from tests.model.flashinfer_stand_in import emulate_gpu
+
+GIB = 1 << 30
+SMALL = {"max_batch_size": 2, "max_num_tokens": 32, "max_seq_len": 64}
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return tiny_llama(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.mark.parametrize("name", ["llama", "granitemoehybrid"])
+def test_closing_frees_graphs_pages_and_weights_without_the_collector(name, tmp_path, monkeypatch):
+    model, calls = tiny_architecture(name, tmp_path), emulate_gpu(monkeypatch)
+    engine = Engine(model, kv_cache={"max_tokens": 256, "host_cache_size": "1MiB"}, **SMALL)
+    engine.generate([3, 4, 5], max_tokens=3)
+    shard, memory = engine._core._parts.runner._shard, engine._core._parts.storage.memory
+    held = [graph for each in shard.ops._whole + shard.ops._piecewise for graph in each.recording.graphs]
+    held += [pages.untyped_storage() for pages in memory._pages.values()]
+    held += [matrix.weight.untyped_storage() for matrix in (shard.head.matrix, first_projection(shard))]
+    watched = list(map(weakref.ref, held))
+    del held
+    alive = []
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: alive.append([ref() for ref in watched if ref()]))
+    gc.disable()
+    try:
+        engine.close()
+    finally:
+        gc.enable()
+    assert alive == [[]]
+    assert calls["capture"] and not calls["capture while collecting"]
+
+
+def first_projection(shard):
+    return shard._forward.__self__._branches[0].out
+
+
+def test_closing_does_not_wait_for_a_stuck_gpu(llama):
+    with harness_on("emulated-cuda", llama, graph_rows=1) as harness:
+        torch.cuda.current_stream().query = lambda: False
+        harness.kernel_calls.clear()
+        harness.runner.close()
+        assert not harness.kernel_calls
+
+
+def test_a_failed_capture_is_ended_and_the_collector_runs_again(llama, monkeypatch):
+    with harness_on("emulated-cuda", llama) as harness:
+        ops = harness.runner._shard.ops
+        gated = ops.gated
+
+        def failing(*args):
+            if this_thread.capturing:
+                raise torch.OutOfMemoryError
+            return gated(*args)
+
+        monkeypatch.setattr(ops, "gated", failing)
+        with pytest.raises(torch.OutOfMemoryError):
+            harness.runner.attach(harness.pools, graph_rows=2)
+        assert gc.isenabled() and not this_thread.capturing
+
+
+@pytest.mark.gpu
+@needs_gpu
+def test_a_closed_engine_leaves_the_gpu_to_the_next(llama):
+    reserved, engines = torch.cuda.memory_reserved(), []
+    for _ in range(2):
+        with Engine(llama, kv_cache={"max_gpu_total_bytes": "4GiB", "host_cache_size": 0}, **SMALL) as engine:
+            engine.generate([3, 4, 5], max_tokens=3)
+            assert torch.cuda.memory_reserved() > 3 * GIB
+        engines.append(engine)
+        assert torch.cuda.memory_reserved() < reserved + GIB // 4
+
+
+@pytest.mark.parametrize(
+    ("cache", "spare", "host"),
+    [
+        ({"max_gpu_total_bytes": "10GiB"}, 1000, 30),
+        ({"max_gpu_total_bytes": "10GiB"}, 7, 7),
+        ({"max_tokens": 4096}, 1000, 4),
+        ({"max_gpu_total_bytes": "10GiB", "host_cache_size": "500GiB"}, 7, 500),
+    ],
+)
+def test_only_the_automatic_host_tier_is_capped(llama, monkeypatch, cache, spare, host):
+    monkeypatch.setattr("actors.engine.planning.spare_memory_bytes", lambda neighbours: spare * GIB)
+    config = EngineConfig(model=str(llama), backend="cuda", kv_cache=cache)
+    (pool,) = plan_for_layout(config, layout_for(config), 60 * GIB, 1).pools
+    assert pool.slots[Tier.HOST] * pool.page_bytes == pytest.approx(host * GIB, rel=1e-3)
