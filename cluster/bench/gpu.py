@@ -13,73 +13,79 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from statistics import median
-from typing import Any
 
 import torch
 
-from actors.config import EngineConfig
-from actors.engine.core import EngineCore
-from actors.requests import GenerateRequest, Sampling
-from cluster.bench.random_llama import Shape, write_checkpoint
+from actors import Engine
+from cluster.bench.gpu_workloads import RUNS, Sizes, Workloads
+from cluster.bench.random_llama import Shape, write_checkpoint, write_tokenizer
 from kvcache import KvCacheConfig, LayerGroup, Tier, plan_memory
 from kvcache.copies import Copy, PageHeader, Transfer
 from kvcache.keys import Owner
 from kvcache.retention import Retention
 from kvcache.storage import TieredStorage
 
-H100_TARGETS = {"decode": 0.7, "prefill": 0.55, "to_host": 0.8, "from_host": 0.8}
-_RUNS = 5
-_SHORT_PROMPT_TOKENS = 32
+H100_TARGETS = {"decode": 0.7, "prefill": 0.55, "busy": 0.9, "to_host": 0.8, "from_host": 0.8}
+_TOKENS_PER_BLOCK = 16
+
+Rates = dict[str, tuple[float, float]]  # By workload: what Saltern reaches, and the limit.
 
 
-@dataclass(frozen=True)
-class Sizes:
-    decode_tokens: int = 256
-    prefill_tokens: int = 4096
-    copied_pages: int = 512
-    stream_bytes: int = 2 << 30  # Far beyond any cache.
-    matrix_size: int = 8192
-
-
-def measure(shape: Shape, sizes: Sizes, device: torch.device) -> dict[str, dict[str, float]]:
+def measure(
+    shape: Shape, sizes: Sizes, device: torch.device, busy_share: Callable[[], float]
+) -> dict[str, dict[str, float]]:
     """For each workload, the rate that Saltern reaches, the limit measured beside it, and their ratio."""
-    bytes_per_s, flops_per_s = _memory_bytes_per_s(sizes, device), _matrix_flops_per_s(sizes, device)
+    limits = _Limits(shape, _memory_bytes_per_s(sizes, device), _matrix_flops_per_s(sizes, device))
     with tempfile.TemporaryDirectory() as folder:
         write_checkpoint(shape, Path(folder), device)
-        longest = sizes.prefill_tokens + sizes.decode_tokens + _SHORT_PROMPT_TOKENS
-        cache = KvCacheConfig(max_tokens=4 * longest, host_cache_size=0)
-        backend: Any = device.type
-        config = EngineConfig(model=folder, backend=backend, max_seq_len=longest, kv_cache=cache)
-        with closing(EngineCore(config)) as engine:
-            token_s, prompt_s = asyncio.run(_serve(engine, sizes))
-    rates = {
-        "decode": (1 / token_s, bytes_per_s / shape.bytes_read_per_token),
-        "prefill": (
-            sizes.prefill_tokens / prompt_s,
-            sizes.prefill_tokens * flops_per_s / shape.prefill_flops(sizes.prefill_tokens),
-        ),
-        **_copies_bytes_per_s(engine.plan.groups[0], sizes.copied_pages, device),
-    }
+        write_tokenizer(shape, Path(folder))
+        longest = sizes.prefill_tokens + sizes.stream_tokens
+        # A quarter more than the requests hold, so that none is preempted.
+        tokens = 5 * (sizes.rows * sizes.stream_tokens + longest) // 4
+        cache = {"tokens_per_block": _TOKENS_PER_BLOCK, "max_tokens": tokens, "host_cache_size": 0}
+        with Engine(
+            folder, backend=device.type, max_seq_len=longest, max_batch_size=sizes.rows, kv_cache=cache
+        ) as engine:
+            rates = asyncio.run(_serve(Workloads(engine, shape.vocab_size, sizes), sizes, limits, busy_share))
+    group = LayerGroup("full", _TOKENS_PER_BLOCK * shape.kv_bytes_per_token)
+    rates |= _copies_bytes_per_s(group, sizes.copied_pages, device)
     return {
         name: {"rate": rate, "limit": limit, "share": rate / limit} for name, (rate, limit) in rates.items()
     }
 
 
-async def _serve(engine: EngineCore, sizes: Sizes) -> tuple[float, float]:
-    """Seconds for each token of one stream, and to the first token of a long prompt."""
-    rng = random.Random(0)
+@dataclass(frozen=True)
+class _Limits:
+    shape: Shape
+    bytes_per_s: float
+    flops_per_s: float
 
-    async def seconds(prompt_tokens: int, new_tokens: int) -> float:
-        prompt = rng.choices(range(engine.info.vocab_size), k=prompt_tokens)
-        start = time.perf_counter()
-        async for _ in engine.stream(GenerateRequest(prompt, new_tokens, Sampling(temperature=0))):
-            pass
-        return time.perf_counter() - start
+    def step_s(self, rows: int, sampled: int, cached_tokens: int) -> float:
+        """The longer of reading the weights and the cache once, and of the matrix products."""
+        size = self.shape.bytes_read_per_token + cached_tokens * self.shape.kv_bytes_per_token
+        return max(size / self.bytes_per_s, self.shape.row_flops(rows, sampled) / self.flops_per_s)
 
-    # The stream's short prompt counts as one of its tokens. The first run of each warms up.
-    streams = [await seconds(_SHORT_PROMPT_TOKENS, sizes.decode_tokens) for _ in range(_RUNS + 1)]
-    prompts = [await seconds(sizes.prefill_tokens, 1) for _ in range(_RUNS + 1)]
-    return median(streams[1:]) / sizes.decode_tokens, median(prompts[1:])
+
+async def _serve(
+    workloads: Workloads, sizes: Sizes, limits: _Limits, busy_share: Callable[[], float]
+) -> Rates:
+    rows, short, long = sizes.rows, sizes.short_tokens, sizes.prefill_tokens
+    others = rows - 1
+    step_s, busy = await workloads.batch(busy_share)
+    return {
+        "decode": (1 / await workloads.decode_s(), 1 / limits.step_s(1, 1, 0)),
+        "prefill": (
+            long / await workloads.prefill_s(),
+            long * limits.flops_per_s / limits.shape.prefill_flops(long),
+        ),
+        "batch": (rows / step_s, rows / limits.step_s(rows, rows, rows * (short + sizes.decode_tokens // 2))),
+        "busy": (busy, 1.0),
+        "suffix": (1 / await workloads.suffix_s(0), 1 / limits.step_s(short, 1, long)),
+        "mixed": (
+            1 / await workloads.suffix_s(others),
+            1 / limits.step_s(others + short, rows, others * short + long),
+        ),
+    }
 
 
 def _seconds(work: Callable[[], object], device: torch.device, repeats: int = 1) -> float:
@@ -92,7 +98,7 @@ def _seconds(work: Callable[[], object], device: torch.device, repeats: int = 1)
         return (time.perf_counter() - start) / repeats
 
     once()
-    return median(once() for _ in range(_RUNS))
+    return median(once() for _ in range(RUNS))
 
 
 def _memory_bytes_per_s(sizes: Sizes, device: torch.device) -> float:
@@ -108,9 +114,7 @@ def _matrix_flops_per_s(sizes: Sizes, device: torch.device) -> float:
     return 2 * sizes.matrix_size**3 / _seconds(lambda: left @ right.T, device, 10)
 
 
-def _copies_bytes_per_s(
-    group: LayerGroup, pages: int, device: torch.device
-) -> dict[str, tuple[float, float]]:
+def _copies_bytes_per_s(group: LayerGroup, pages: int, device: torch.device) -> Rates:
     """Scattered pages through the cache's storage, beside one plain copy of as many bytes."""
     size = pages * group.page_bytes
     config = KvCacheConfig(max_gpu_total_bytes=size, host_cache_size=size)
@@ -145,7 +149,9 @@ def main() -> None:
     if not torch.cuda.is_available():
         sys.exit("torch finds no GPU")
     name = torch.cuda.get_device_name()
-    results = measure(Shape(), Sizes(), torch.device("cuda", torch.cuda.current_device()))
+    device = torch.device("cuda", torch.cuda.current_device())
+    # The driver's own figure: the part of its last sampling period in which some kernel was running.
+    results = measure(Shape(), Sizes(), device, lambda: torch.cuda.utilization(device) / 100)
     missed = [workload for workload, target in H100_TARGETS.items() if results[workload]["share"] < target]
     print(json.dumps({"gpu": name, **results, "h100_targets": H100_TARGETS, "missed": missed}, indent=2))
     if missed and "H100" in name:

@@ -41,6 +41,14 @@ class Shape:
         """The layers and the head. Of the embedding, a token reads one row."""
         return torch.bfloat16.itemsize * (self._layer_weights + self.vocab_size * self.hidden_size)
 
+    @property
+    def kv_bytes_per_token(self) -> int:
+        return 2 * torch.bfloat16.itemsize * self.num_hidden_layers * self.num_key_value_heads * self.head_dim
+
+    def row_flops(self, rows: int, sampled: int) -> int:
+        """The layers' products for a step's rows, and the head's for those that are sampled."""
+        return 2 * (rows * self._layer_weights + sampled * self.vocab_size * self.hidden_size)
+
     def prefill_flops(self, tokens: int) -> int:
         """The layers' products, and the causal half of attention's two."""
         attention = self.num_hidden_layers * self.num_attention_heads * self.head_dim * tokens
@@ -49,6 +57,13 @@ class Shape:
     @property
     def _layer_weights(self) -> int:
         return self.num_hidden_layers * sum(map(math.prod, self.layer_matrices.values()))
+
+
+def write_tokenizer(shape: Shape, folder: Path) -> None:
+    """Each token is a word: its own number."""
+    model = {"type": "WordLevel", "vocab": {str(n): n for n in range(shape.vocab_size)}, "unk_token": "0"}
+    (folder / "tokenizer.json").write_text(json.dumps({"version": "1.0", "added_tokens": [], "model": model}))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "TokenizersBackend"}))
 
 
 def write_checkpoint(shape: Shape, folder: Path, device: torch.device) -> None:
