@@ -46,11 +46,13 @@ test-all: install tools
 # Only these files, since others import Ray. Real weights would need the hub.
 GPU_TESTS := $(patsubst %,tests/model/test_%.py,architectures cuda_backend device_sampling graphs logits overlap packing rank_processes)
 
+GPU_TESTS += tests/model/test_gpu_memory.py tests/model/test_piecewise.py
+
 test-gpu: export FLASHINFER_NO_DOWNLOAD = 1
 test-gpu: export HF_HUB_OFFLINE = 1
 test-gpu: install
 	@$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch finds no GPU")'
-	$(BIN)/pytest -m gpu -k 'not real_weights' $(GPU_TESTS) tests/model/storage/test_disk.py
+	$(BIN)/pytest -m gpu -k 'not real_weights' $(GPU_TESTS) $(patsubst %,tests/model/storage/test_%.py,copies disk)
 	$(BIN)/python -m cluster.bench.gpu
 
 lint: install

@@ -1,18 +1,28 @@
 """The cuda backend's own duties, and proof that the stand-in for its kernel catches mistakes."""
 
+import re
 import sys
+import tomllib
+from importlib.metadata import requires
+from importlib.resources import files
+from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
 import torch
+from torch.nn import functional
 
+from actors.backends.batch import ForwardBatch
+from actors.backends.cuda.backend import CudaBackend
+from actors.backends.groups import AttentionSpec, GroupSpecs
 from actors.config import EngineConfig
+from actors.distributed.sharding import UNSHARDED, ContextShard
 from actors.models.errors import ModelError
 from actors.models.locating import open_checkpoint
 from actors.step import Labels, Packing, Span, Step
 from actors.worker.runner import ModelLayout, ModelRunner
 from tests.model.backends import GPU, assert_within, harness_on, needs_gpu
-from tests.model.checkpoints import reference_logits, tiny_llama
+from tests.model.checkpoints import reference_logits, tiny_architecture, tiny_llama
 from tests.model.cuda_stand_in import FREE_BYTES
 from tests.model.flashinfer_stand_in import emulate_gpu
 from tests.model.harness import logprobs_of, random_tokens
@@ -134,3 +144,63 @@ def test_a_missing_gpu_library_or_toolkit_gets_advice(model, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(ModelError, match="needs a GPU"):
         load(model, backend="cuda")
+
+
+def python_lines(work):
+    """How many lines of Python it runs, FlashInfer's and torch's too, but not the stand-ins'."""
+    lines, before = 0, sys.gettrace()
+
+    def trace(frame, event, _):
+        nonlocal lines
+        lines += event == "line"
+        return None if "stand_in" in frame.f_code.co_filename else trace
+
+    sys.settrace(trace)
+    try:
+        work()
+    finally:
+        sys.settrace(before)
+    return lines
+
+
+@pytest.mark.parametrize(("graph_rows", "shard"), [(64, None), (0, None), (0, ContextShard(0, 2))])
+def test_planning_a_decode_step_runs_no_python_for_each_row(monkeypatch, graph_rows, shard):
+    emulate_gpu(monkeypatch)
+    groups = GroupSpecs(AttentionSpec(1, 4, 2, 64, 1.0), AttentionSpec(1, 4, 2, 64, 1.0, window_tokens=24))
+    ops = CudaBackend(groups, 16, torch.float16, sharded=bool(shard))
+    ops.attach([torch.zeros(4, *group.page_shape(16), dtype=ops.dtype) for group in groups])
+    if graph_rows:
+        ops.capture(lambda tokens: tokens[:, None])
+        ops.record_graphs(graph_rows, 64)
+
+    def lines(rows):
+        batch = ForwardBatch.of([Span([1], 34, [[0, 1, 2]] * 2)] * rows, groups, 16, shard or UNSHARDED)
+        ops.plan(batch)
+        return python_lines(lambda: ops.plan(batch))
+
+    assert lines(63) < lines(7) + 56
+
+
+def test_fa2s_planner_does_not_read_the_lengths_that_it_is_given():
+    source = (files("flashinfer") / "data/csrc/batch_prefill.cu").read_text()
+    assert set(re.findall(r"[\w()]* ?kv_len_arr\S*", source)) == {
+        "TensorView kv_len_arr,",
+        "(void)kv_len_arr;",
+    }
+
+
+@pytest.mark.parametrize(("name", "torch_norms"), [("qwen3", 0), ("gemma3_text", 3)])
+def test_only_gemmas_head_norms_are_left_to_torch(tmp_path, monkeypatch, name, torch_norms):
+    with harness_on("emulated-cuda", tiny_architecture(name, tmp_path)) as harness:
+        monkeypatch.setattr(functional, "rms_norm", norm := Mock(wraps=functional.rms_norm))
+        harness.logprobs([1, 2, 3])
+    assert norm.call_count == torch_norms
+
+
+def test_the_extra_pins_what_the_constraints_do_and_they_cover_flashinfer():
+    root = Path(__file__).parents[2]
+    extra = tomllib.loads((root / "pyproject.toml").read_text())["project"]["optional-dependencies"]["cuda"]
+    pins = (root / "constraints.txt").read_text().lower().split()
+    assert set(extra) <= set(pins)
+    needed = {re.match(r"[\w-]+", line)[0] for line in requires("flashinfer-python")}
+    assert needed <= {pin.partition("==")[0] for pin in pins}
