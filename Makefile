@@ -44,7 +44,7 @@ test-all: install tools
 	+@$(call run-parts,$(EVERYDAY) $(NAMED) others)
 
 # Only these files, since others import Ray. Real weights would need the hub.
-GPU_TESTS := $(patsubst %,tests/model/test_%.py,architectures cuda_backend device_sampling graphs logits overlap packing rank_processes)
+GPU_TESTS := $(patsubst %,tests/model/test_%.py,architectures cuda_backend graphs logits overlap packing rank_processes rows samplers)
 
 test-gpu: export FLASHINFER_NO_DOWNLOAD = 1
 test-gpu: export HF_HUB_OFFLINE = 1

@@ -1,6 +1,13 @@
 """Under --no-skips, a test that a missing program or package would skip fails. Only GPU tests may skip."""
 
+import os
+import subprocess
+
 import pytest
+
+# Triton reads this as it is imported, which transformers may do for any test.
+if not subprocess.getoutput("nvidia-smi -L").startswith("GPU"):
+    os.environ.setdefault("TRITON_INTERPRET", "1")
 
 
 def pytest_addoption(parser):

@@ -31,7 +31,11 @@ def create_backend(layout: ModelLayout, threads: int) -> Backend:
 
 
 def create_sampler(layout: ModelLayout, device: torch.device) -> Sampler:
-    return HostSampler(layout.vocab_size)
+    if not layout.on_gpu:
+        return HostSampler(layout.vocab_size)
+    from actors.worker.samplers.device import DeviceSampler  # Only torch's CUDA build brings Triton.
+
+    return DeviceSampler(layout.vocab_size, device)
 
 
 def _create_cuda(layout: ModelLayout) -> Backend:

@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+import numpy as np
+
 from actors.models.layout import ModelLayout
 from actors.requests import Sampling
-from actors.step import Labels, Packing, SampleSpec, Span, Step, Targets
+from actors.step import Decodes, Labels, NewRow, Packing, SampleSpec, Span, Step, Targets
 from kvcache.groups import blocks_for
 
 
@@ -27,7 +29,21 @@ def largest_steps(layout: ModelLayout, max_num_tokens: int, max_batch_size: int)
         labels = Labels(range(rows), tokens=[0], apply_softmax=False)
         yield Step([replace(span(rows), packing=items, labels=labels)] * (max_num_tokens // rows))
 
-    # Every setting at once, since the GPU loads each of the sampler's kernels on its first use.
-    sampling = Sampling(1.0, 2, 0.5, 0.1, 2.0, 1.0, 1.0, logit_bias={0: 1.0})
-    draw = SampleSpec(sampling, [0, 0], 1, banned=frozenset([1]), logprobs=20, allowed=b"\xff")
-    yield Step([replace(span(1), draw=draw)] * min(max_batch_size, max_num_tokens))
+    # Every setting at once, since the GPU loads each kernel on its first use. The highest rows make the
+    # sampler's counts as large as they get.
+    count = min(max_batch_size, max_num_tokens)
+    sampling, banned = Sampling(1.0, 2, 0.5, 0.1, 2.0, 1.0, 1.0, logit_bias={0: 1.0}), frozenset([1])
+    draw = SampleSpec(sampling, [0, 0], 1, banned, logprobs=20, allowed=b"\xff")
+    first = NewRow(0, span(1).page_tables, sampling, [], 0, 0, logprobs=20, banned=banned)
+
+    def decodes(count: int, like: NewRow) -> Decodes:
+        rows = np.arange(max_batch_size - count, max_batch_size, dtype=np.int32)
+        return Decodes(rows, 0 * rows, [like._replace(row=row) for row in rows.tolist()])
+
+    yield Step([], decodes=decodes(count, first))
+    yield Step([replace(span(1), draw=draw)] * count)
+    if count > 1:
+        prompt = span(min(layout.context_tokens, max_num_tokens - count + 1))
+        yield Step(
+            [replace(prompt, draw=draw)], decodes=decodes(count - 1, first._replace(token=None, token_from=0))
+        )

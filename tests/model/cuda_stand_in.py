@@ -4,6 +4,7 @@ Like a real graph, this one replays operations on the very tensors that it captu
 model's, so a buffer that was replaced instead of refilled gives a wrong answer here too.
 """
 
+import os
 from contextlib import contextmanager
 from functools import partial, wraps
 from types import SimpleNamespace
@@ -13,8 +14,10 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from actors.distributed.mesh import Mesh
+from actors.worker.samplers.host import HostSampler
 
 FREE_BYTES = 1 << 30
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 # What makes the host wait for a GPU, because it needs a value or a size.
 WAITING = {"item", "_local_scalar_dense", "is_nonzero", "nonzero", "equal", "masked_select", "_unique2"}
 
@@ -95,3 +98,5 @@ def emulate_cuda(monkeypatch, calls):
         monkeypatch.setattr(torch.cuda, name, stand_in)
     monkeypatch.setattr("actors.backends.cuda.backend.current_device", lambda: torch.device("cpu"))
     monkeypatch.setattr(Mesh, "sum", sum_as_kernel)
+    if not INTERPRETED:  # Beside a GPU, Triton compiles, and takes no tensor of the host's.
+        monkeypatch.setattr("actors.worker.samplers.device.DeviceSampler", lambda size, _: HostSampler(size))

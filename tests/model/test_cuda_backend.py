@@ -45,7 +45,9 @@ def test_a_gpu_is_the_default_and_warms_up_every_kind_of_step(model, monkeypatch
     monkeypatch.setattr(runner, "run", lambda step: steps.append(step) or run(step))
     assert runner.layout.on_gpu
     assert runner.free_device_bytes(max_num_tokens=150, max_batch_size=7) == FREE_BYTES
-    assert [[len(span.tokens) for span in step.spans] for step in steps] == [[64, 64, 22], [150], [1] * 7]
+    shapes = [(len(step.decodes.rows), [len(span.tokens) for span in step.spans]) for step in steps]
+    assert shapes == [(0, [64, 64, 22]), (0, [150]), (7, []), (0, [1] * 7), (6, [64])]
+    assert len(runner._batch._sampler._counts) == 7
     assert (calls["compile"], calls["multi-item run"]) == (1, 2)
 
 

@@ -35,10 +35,10 @@ class HostSampler:
 
     def count(self, rows: Ints, tokens: Tensor) -> None:
         if (penalised := self._penalised[rows]).any():
-            self._counts[rows[penalised], tokens.cpu().numpy()[penalised]] += GENERATED
+            self._counts[rows[penalised], tokens.numpy()[penalised]] += GENERATED
 
     def draw_rows(self, logits: Tensor, rows: Ints, positions: Ints, allowed: Mapping[int, bytes]) -> Tensor:
-        values, plain = logits.cpu().numpy(), self._plain[rows]
+        values, plain = logits.numpy(), self._plain[rows]
         if allowed:
             plain &= ~np.isin(rows, list(allowed))
         tokens = likeliest(values)
@@ -48,10 +48,10 @@ class HostSampler:
             banned = settings.banned if position < settings.banned_until else ()
             past = self._past(row) if self._penalised[row] else None
             tokens[at] = choose(values[at], settings.sampling, position, past, banned, allowed.get(row))
-        return torch.from_numpy(tokens).to(logits.device)
+        return torch.from_numpy(tokens)
 
     def draw_spans(self, logits: Tensor, draws: Sequence[SampleSpec]) -> Tensor:
-        return torch.from_numpy(draw_tokens(logits.cpu().numpy(), draws)).to(logits.device)
+        return torch.from_numpy(draw_tokens(logits.numpy(), draws))
 
     def _past(self, row: int) -> Past:
         counts = self._counts[row]
