@@ -26,12 +26,13 @@ class HostSampler:
             self._settings[new.row] = new._replace(page_tables=(), history=())
             self._plain[new.row] = takes_likeliest(new.sampling) and not new.banned
             self._penalised[new.row] = new.sampling.penalises
-            if new.sampling.penalises:
-                self._counts = grown(self._counts, new.row + 1)
-                counts, past = self._counts[new.row], Past.of(new.history, new.prompt_tokens)
-                counts[:] = 0
-                counts[past.seen[: new.prompt_tokens]] = IN_PROMPT
-                counts[past.generated] += GENERATED * past.counts
+        if penalised := [new for new in new_rows if new.sampling.penalises]:
+            self._counts = grown(self._counts, 1 + max(new.row for new in penalised))
+        for new in penalised:
+            counts, past = self._counts[new.row], Past.of(new.history, new.prompt_tokens)
+            counts[:] = 0
+            counts[past.seen[: new.prompt_tokens]] = IN_PROMPT
+            counts[past.generated] += GENERATED * past.counts
 
     def count(self, rows: Ints, tokens: Tensor) -> None:
         if (penalised := self._penalised[rows]).any():

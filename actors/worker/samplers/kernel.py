@@ -4,6 +4,8 @@ It computes in float64, in the host's order and with the host's noise. It stores
 the vocabulary makes them again from the logits, which is less to read.
 """
 
+# mypy: allow-untyped-decorators
+
 import math
 import sys
 from typing import NamedTuple
