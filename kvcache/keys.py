@@ -141,7 +141,7 @@ class Chain:
             raise ValueError("token ids must be integers from 0 to 2**32 - 1") from None
         size = self.tokens_per_block * TOKEN_BYTES
         whole = len(data) - len(data) % size
-        self.extend_blocks(data[start : start + size] for start in range(0, whole, size))
+        self.extend_blocks([data[start : start + size] for start in range(0, whole, size)])
         self.tail = data[whole:]
 
     def extend_blocks(self, blocks: Iterable[bytes]) -> None:

@@ -187,6 +187,13 @@ class KvCacheManager:
             tables.append(table_for(context, index, group, found, hit.tokens, publishes))
         return Lease(self._registry, context, tables, hit.tokens)
 
+    def add_blocks(self, wanted: Mapping[Lease, int]) -> None:
+        """Give each running lease the block that it lacks to reach so many tokens, evicting for all at once.
+
+        One whose `room_tokens` still falls short must `reserve` and `prepare`.
+        """
+        self._registry.add_blocks(wanted)
+
     def lookup(self, keys: Sequence[Key]) -> list[PageRecord]:
         """For each leading block that could be reused, its page in the slowest tier. Changes nothing."""
         blocks = self._match_keys(keys).tokens // self.plan.tokens_per_block

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import AsyncGenerator, Callable
 from contextlib import ExitStack
-from typing import Any, TypeVar, overload
+from typing import Any, NamedTuple, TypeVar, overload
 
 import torch
 
@@ -21,8 +21,9 @@ from actors.engine.reporting import status_of
 from actors.engine.scheduler import Scheduler, SchedulerLimits
 from actors.engine.startup import Placement, open_parts
 from actors.requests import GenerateRequest, Request, UnavailableError, Update
-from actors.step import SpanResult, Step
+from actors.step import LaunchedStep, Step
 from actors.streams import Mailboxes
+from actors.worker.runner import ModelRunner
 from kvcache import KvCacheManager
 from kvcache.purges import PurgeLog
 from kvcache.transfer.tasks import Task
@@ -31,6 +32,20 @@ Result = TypeVar("Result")
 
 _LAST_STEP_S = 30.0
 _ALONE = Placement()
+
+
+class _DeviceRunner(NamedTuple):
+    runner: ModelRunner
+
+    def launch(self, step: Step) -> LaunchedStep:
+        return self.runner.launch(step)
+
+    def check_device(self) -> None:
+        if self.runner.layout.on_gpu:
+            try:
+                torch.cuda.synchronize(self.runner.device)
+            except RuntimeError as error:  # Such an error is permanent: every later step would fail too.
+                raise UnavailableError("the GPU has failed") from error
 
 
 class EngineCore:
@@ -56,7 +71,13 @@ class EngineCore:
             self._report()
             overlaps = layout.on_gpu if config.overlap_steps is None else config.overlap_steps
             self._loop = EngineLoop(
-                cache, scheduler, self._launch, parts.clock, parts.awake, self._report, overlaps
+                cache,
+                scheduler,
+                _DeviceRunner(parts.runner),
+                parts.clock,
+                parts.awake,
+                self._report,
+                overlaps,
             )
             records = parts.storage.purge_records
             self.purger = Purger(
@@ -140,19 +161,3 @@ class EngineCore:
 
     def _report(self) -> None:
         self.status = status_of(self._scheduler, self._parts)
-
-    def _launch(self, step: Step) -> Callable[[], list[SpanResult]]:
-        finish = self._on_device(lambda: self._parts.runner.launch(step))
-        return lambda: self._on_device(finish)
-
-    def _on_device(self, work: Callable[[], Result]) -> Result:
-        runner = self._parts.runner
-        try:
-            return work()
-        except Exception as failure:
-            if runner.layout.on_gpu and not isinstance(failure, UnavailableError):
-                try:
-                    torch.cuda.synchronize(runner.device)
-                except RuntimeError as error:  # Such an error is permanent: every later step would fail too.
-                    raise UnavailableError("the GPU has failed") from error
-            raise

@@ -62,7 +62,7 @@ class Job(ABC):
     def apply(self, seq: Sequence, span: Span, result: SpanResult) -> None:
         """Take in a computed span, which the sequence has already committed."""
 
-    def tokens_ahead(self, seq: Sequence) -> int | None:
+    def tokens_ahead(self) -> int | None:
         """How many tokens could follow the step that is in flight. None if that takes its results."""
         return None
 

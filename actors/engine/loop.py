@@ -6,17 +6,17 @@ import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, NamedTuple
-
-import numpy as np
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 from actors.engine.job import Job
 from actors.engine.outlets import OpenJobs, Outlet
+from actors.engine.rows import NO_PLAIN_TOKENS, PlainTokens
 from actors.engine.scheduler import Scheduler
 from actors.engine.scheduler_output import SchedulerOutput
 from actors.engine.speed import StepClock
 from actors.requests import QueueFullError, UnavailableError
-from actors.step import SpanResult, Step
+from actors.step import LaunchedStep, Step
 from actors.worker.profiling import marked
 from kvcache import KvCacheManager
 from kvcache.transfer.tasks import Task
@@ -27,12 +27,22 @@ _IDLE_S = 0.1  # How late a page may expire, or a copy be given up, while nothin
 _REPORT_S = 0.02
 
 
-class _Flight(NamedTuple):
+class StepRunner(Protocol):
+    def launch(self, step: Step) -> LaunchedStep: ...
+
+    def check_device(self) -> None:
+        """Raise `UnavailableError` if the failure of a step has left the device unusable."""
+
+
+@dataclass(slots=True)
+class _Flight:
     """A step that is in flight."""
 
     batch: SchedulerOutput
     started: float
-    finish: Callable[[], list[SpanResult]] | Exception  # The latter if it could not even be launched.
+    step: LaunchedStep | None = None
+    sampled: bool = False
+    error: Exception | None = None
 
 
 class EngineLoop:
@@ -42,7 +52,7 @@ class EngineLoop:
         self,
         cache: KvCacheManager,
         scheduler: Scheduler,
-        launch: Callable[[Step], Callable[[], list[SpanResult]]],
+        runner: StepRunner,
         clock: StepClock,
         awake: threading.Event,
         report: Callable[[], None],
@@ -52,7 +62,7 @@ class EngineLoop:
         self.last_turn = time.monotonic()
         self._cache = cache
         self._scheduler = scheduler
-        self._launch_step = launch
+        self._runner = runner
         self._overlaps = overlaps
         self._ahead: _Flight | None = None
         self._landed = 0.0
@@ -162,54 +172,72 @@ class EngineLoop:
                 self._inbox.popleft()()
             flight, self._ahead = self._ahead, None
             batch = flight.batch if flight else self._scheduler.plan()
-        self._deliver(force_report=batch is None)
+        self._deliver(NO_PLAIN_TOKENS, force_report=batch is None)
         if batch is None:
             if not self._scheduler.unsettled:
                 self._awake.wait(_IDLE_S)
             return
         flight = flight or self._launch(batch)
-        if self._overlaps and not isinstance(flight.finish, Exception):
+        self._sample(flight)
+        if self._overlaps and flight.error is None:
             with marked("schedule"):
                 ahead = self._scheduler.plan_ahead(batch)
-            self._ahead = self._launch(ahead) if ahead else None
-        self._land(flight)
-        self._deliver(force_report=False)
+            if ahead:
+                self._ahead = self._launch(ahead)
+                if not self._scheduler.rows.guided:
+                    self._sample(self._ahead)
+        plain = self._land(flight)
+        if self._ahead:  # A grammar's mask needs the token before it, so only the draws have waited for that.
+            self._sample(self._ahead)
+        self._deliver(plain, force_report=False)
 
     def _launch(self, batch: SchedulerOutput) -> _Flight:
-        started = time.monotonic()
+        flight = _Flight(batch, time.monotonic())
         try:
-            return _Flight(batch, started, self._launch_step(batch.step))
-        except UnavailableError:
-            raise
+            flight.step = self._runner.launch(batch.step)
         except Exception as error:
-            return _Flight(batch, started, error)
+            self._note_failure(flight, error)
+        return flight
 
-    def _land(self, flight: _Flight) -> None:
-        batch = flight.batch
+    def _sample(self, flight: _Flight) -> None:
+        if flight.step and not flight.sampled:
+            flight.sampled = True
+            try:
+                flight.step.sample(self._scheduler.rows.allowed(flight.batch.step.decodes))
+            except Exception as error:
+                self._note_failure(flight, error)
+
+    def _land(self, flight: _Flight) -> PlainTokens:
+        batch, results = flight.batch, None
         try:
-            if isinstance(flight.finish, Exception):
-                raise flight.finish
-            results = flight.finish()
-        except UnavailableError:
-            raise
+            results = flight.step.result() if flight.step else None
         except Exception as error:
-            logger.exception("A step of %d sequences failed.", len(batch.scheduled))
-            self._scheduler.fail(batch, f"the model failed on this request ({type(error).__name__})")
-            return
+            self._note_failure(flight, error)
+        if results is None:
+            logger.error("A step of %d tokens failed.", batch.tokens, exc_info=flight.error)
+            self._scheduler.fail(batch, f"the model failed on this request ({type(flight.error).__name__})")
+            return NO_PLAIN_TOKENS
         began, self._landed = max(flight.started, self._landed), time.monotonic()
         self._clock.record(batch.tokens, self._landed - began)
         # A countdown starts when the request ends, and not when its last step began.
         self._cache.advance(self._landed)
-        self._scheduler.apply(batch, results)
+        return self._scheduler.apply(batch, results)
 
-    def _deliver(self, *, force_report: bool) -> None:
+    def _note_failure(self, flight: _Flight, error: Exception) -> None:
+        if isinstance(error, UnavailableError):
+            raise error
+        self._runner.check_device()
+        flight.step, flight.error = None, error
+
+    def _deliver(self, plain: PlainTokens, *, force_report: bool) -> None:
         changed, self._scheduler.changed = self._scheduler.changed, {}
         now = time.monotonic()
         # Before the mail, so that whoever has a whole answer also sees its slots given back.
         if force_report or now - self._reported_at > _REPORT_S or any(job.done for job in changed):
             self._reported_at = now
             self._report()
-        self._open.deliver(np.empty(0, np.int64), np.empty(0, np.int32), changed)
+        if changed or len(plain.ids):
+            self._open.deliver(*plain, changed)
         for future in [future for future, task in self._tasks.items() if task.done]:
             future.set_result(self._tasks.pop(future).result)
 
@@ -222,7 +250,7 @@ class EngineLoop:
         jobs = list(self._open)
         for job in jobs:
             job.update, job.error = None, UnavailableError(str(self.stopped))
-        self._open.deliver(np.empty(0, np.int64), np.empty(0, np.int32), jobs)
+        self._open.deliver(*NO_PLAIN_TOKENS, jobs)
         return jobs
 
     def _flush(self) -> None:

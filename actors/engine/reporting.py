@@ -10,7 +10,7 @@ _COUNTERS = ("computed_tokens", "preemptions", "recomputes", "offloads", "loads"
 def status_of(scheduler: Scheduler, parts: EngineParts) -> ReplicaStatus:
     """Call it on the engine's thread."""
     cache, storage, plan = parts.cache, parts.storage, parts.cache.plan
-    behind = [sum(seq.behind for seq in job.due()) for job in scheduler.running]
+    behind = [sum(seq.behind for seq in job.due()) for job in scheduler.rows.without_row(scheduler.running)]
     queued = [*scheduler.preempted, *scheduler.waiting]
     step_s, token_s = parts.clock.line()
     token_bytes = sum(group.page_bytes for group in plan.groups) / plan.tokens_per_block
@@ -20,7 +20,7 @@ def status_of(scheduler: Scheduler, parts: EngineParts) -> ReplicaStatus:
     return ReplicaStatus(
         running=len(scheduler.running),
         waiting=len(queued),
-        decoding=behind.count(1),
+        decoding=len(scheduler.rows) + behind.count(1),
         queued_tokens=sum(behind) - behind.count(1) + sum(job.seqs[0].behind for job in queued),
         max_batch_size=plan.max_batch_size,
         tiers={tier.label: TierUsage(*usage) for tier, usage in cache.usage().items()},

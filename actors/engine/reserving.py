@@ -5,6 +5,7 @@ from collections import Counter
 from actors.engine.budget import ONE_TOKEN, Want, lane_for
 from actors.engine.fairness import Tenants
 from actors.engine.job import Job
+from actors.engine.rows import Rows
 from actors.engine.sequence import Sequence
 from kvcache import Hit, KvCacheManager, Tier
 
@@ -14,6 +15,7 @@ class Reserver:
         self,
         cache: KvCacheManager,
         tenants: Tenants,
+        rows: Rows,
         counters: Counter[str],
         budget: int,
         context_per_cost: int,
@@ -24,6 +26,7 @@ class Reserver:
         self.setbacks = 0  # How often a job has lost its seat or its pages.
         self._cache = cache
         self._tenants = tenants
+        self._rows = rows
         self._counters = counters
         self._budget = budget
         self._context_per_cost = context_per_cost
@@ -127,6 +130,7 @@ class Reserver:
             job.release()  # Forks share pages and must move together, so they start over together.
 
     def _preempt(self, job: Job) -> None:
+        self._rows.leave(job)
         self._tenants.preempt(job)
         self._counters["preemptions"] += 1
         self.setbacks += 1

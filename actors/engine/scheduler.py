@@ -9,10 +9,11 @@ from actors.engine.budget import LEAST_CONTEXT_PER_COST, ONE_TOKEN, Want, divide
 from actors.engine.fairness import Tenants
 from actors.engine.job import Job
 from actors.engine.reserving import Reserver
-from actors.engine.scheduler_output import ScheduledSequence, SchedulerOutput, has_room, schedule_ahead
+from actors.engine.rows import PlainTokens, Rows
+from actors.engine.scheduler_output import ScheduledSequence, SchedulerOutput
 from actors.engine.waiting import WaitingRoom
 from actors.requests import RequestFailedError
-from actors.step import SpanResult
+from actors.step import NO_DECODES, StepResult
 from kvcache import KvCacheManager
 from kvcache.keys import Scope
 from kvcache.purges import PurgeLog
@@ -26,6 +27,9 @@ class SchedulerLimits:
     max_queued_requests: int
     reuses: bool = True
     context_per_cost: int = LEAST_CONTEXT_PER_COST  # A prompt token counts once for each so much context.
+    rows: bool = (
+        True  # False is the slow twin, in which every decoded token is a span and no step overlaps one.
+    )
 
 
 class Scheduler:
@@ -41,6 +45,7 @@ class Scheduler:
         """`purges` are those that have been applied, as the purger keeps them."""
         self._tenants = Tenants(cache.plan.max_batch_size)
         self.running = self._tenants.running
+        self.rows = Rows(cache)
         self.waiting = WaitingRoom(limits.max_queued_requests)
         self.changed: dict[Job, None] = {}  # The jobs that have an update or have ended.
         self.counters: Counter[str] = Counter()
@@ -48,8 +53,9 @@ class Scheduler:
         self._purges = PurgeLog() if purges is None else purges
         self._cache = cache
         self._budget = limits.max_num_tokens
+        self._seats_rows = limits.rows
         self._reserver = Reserver(
-            cache, self._tenants, self.counters, self._budget, limits.context_per_cost, replica
+            cache, self._tenants, self.rows, self.counters, self._budget, limits.context_per_cost, replica
         )
         self._admission = Admission(
             cache, self._tenants, self.waiting, self._reserver, self._budget, limits.reuses
@@ -83,25 +89,27 @@ class Scheduler:
     def plan(self) -> SchedulerOutput | None:
         self.unsettled = False
         setbacks = self._reserver.setbacks
-        scheduled, wants = self._wants()
+        for job in self._seat_and_grow():
+            self.rows.leave(job)  # It waits for a block, or takes one from another job, as a span.
+        wants = {job: self._reserver.want(job) for job in self.rows.without_row(self.running)}
         finished = self._admission.run(wants, may_preempt=True)
         if setbacks != self._reserver.setbacks:
-            scheduled = self._still_running(scheduled)
             wants = {job: wants[job] for job in self.running if job in wants}
-        grants = self._grants(len(scheduled), wants)
+        grants = self._grants(wants)
         self._tenants.serve(grants)
-        if len(grants) > len(wants):
-            scheduled = [entry for entry in scheduled if grants[entry.job]]
+        scheduled: list[ScheduledSequence] = []
         for job in wants:
             if job in self.running:  # Making room for a job takes others away.
                 scheduled += self._continue(job, grants[job])
         if setbacks != self._reserver.setbacks:
-            scheduled, finished = self._still_running(scheduled), False
+            running, finished = set(self.running), False
+            scheduled = [entry for entry in scheduled if entry.job in running]
         self.unsettled |= not finished
         self._prefetch()
         if self._cache.stalled:
-            return self._unstall(scheduled)
-        return self._batch(scheduled)
+            loser = self._unstall()
+            scheduled = [entry for entry in scheduled if entry.job is not loser]
+        return self._batch(scheduled, [job for job in grants if not grants[job] and job in self.rows], [])
 
     def plan_ahead(self, batch: SchedulerOutput) -> SchedulerOutput | None:
         """The step after `batch`, which is the only one in flight. None if it has to wait for the results.
@@ -109,42 +117,37 @@ class Scheduler:
         It takes every decoding job or none, since one that sat out alternate steps would run at half speed.
         It preempts nobody, so a lack of room, and a tenant's claim on another, are left to `plan` too.
         """
-        if self._reserver.recurrent or any(job.suspect for job in (*self.running, *self.preempted)):
+        if self._reserver.recurrent or self._seat_and_grow():
             return None
-        if (going_on := schedule_ahead(batch, self.running)) is None:
+        if any(job.suspect for job in self.preempted) or (wants := self._wants_ahead()) is None:
             return None
-        scheduled, sources, lacking = going_on
-        wants = {
-            job: Want(count, count == 1, 1 if count == 1 else self._reserver.token_cost(job.seqs[0]))
-            for job, count in lacking.items()
-        }
         if not self._admission.run(wants, may_preempt=False):
             return None
-        grants = self._grants(len(scheduled), wants)
-        if len(grants) > len(wants) and not all(grants[entry.job] for entry in scheduled):
+        grants = self._grants(wants)
+        if any(not tokens and self.rows.unfinished(job) for job, tokens in grants.items()):
             return None
+        scheduled = []
         for job in wants:
             seq = job.due()[0]
-            if count := grants[job] if job in lacking else min(grants[job], seq.behind):
-                if not has_room(seq, seq.computed + seq.in_flight + count):
+            if count := min(grants[job], seq.behind - seq.in_flight):
+                if not seq.has_room(seq.computed + seq.in_flight + count):
                     return None
                 scheduled.append(ScheduledSequence(job, seq, count))
         self._tenants.serve(grants)
         self._prefetch()
-        if ahead := self._batch(scheduled):
-            for index, source in sources.items():
-                ahead.step.spans[index].token_from = source
-        return ahead
+        return self._batch(scheduled, [], batch.scheduled)
 
-    def apply(self, batch: SchedulerOutput, results: list[SpanResult]) -> None:
+    def apply(self, batch: SchedulerOutput, results: StepResult) -> PlainTokens:
+        """Returns the tokens that are in no job's update. They come before the updates."""
         self.counters["computed_tokens"] += batch.tokens
+        plain, changed, wasted = self.rows.land(batch.step.decodes, results)
         outcomes = []
         for (job, seq, _), lease, span, result in zip(
-            batch.scheduled, batch.leases, batch.step.spans, results, strict=True
+            batch.scheduled, batch.leases, batch.step.spans, results.spans, strict=True
         ):
             if seq.lease is not lease:  # It stopped, failed or was cancelled after the step was planned.
                 lease.discard_step()
-                self.counters["wasted_tokens"] += len(span.tokens)
+                wasted += len(span.tokens)
                 continue
             job.suspect = False
             if result.error is None:
@@ -152,58 +155,61 @@ class Scheduler:
             else:
                 lease.abort_step()
             outcomes.append((job, seq, span, result))
+        for job in changed:
+            self._note(job)
         for job, seq, span, result in outcomes:
             if job.done:
                 continue
-            if result.error is not None:
+            if result.error is None:
+                job.apply(seq, span, result)
+                self._note(job)
+            else:
                 self._end(job, RequestFailedError(result.error))
-                continue
-            job.apply(seq, span, result)
-            if job.done:
-                self._end(job, job.error)
-            elif job.update is not None:
-                self.changed[job] = None
+        if wasted:
+            self.counters["wasted_tokens"] += wasted
+        return plain
 
     def fail(self, batch: SchedulerOutput, reason: str) -> None:
         """The whole step failed. Its jobs run one at a time from here, until the one to blame fails alone."""
-        alone = len({entry.job for entry in batch.scheduled}) == 1
+        alone = len({entry.job for entry in batch.scheduled}) + len(batch.step.decodes.rows) == 1
         held = zip(batch.scheduled, batch.leases, strict=True)
         jobs = dict.fromkeys(job for (job, seq, _), lease in held if seq.lease is lease)
         for lease in batch.leases:
             lease.abort_step()
-        for job in jobs:
+        for job in (*self.rows.fail(batch.step.decodes), *jobs):
             if alone:
                 self._end(job, RequestFailedError(reason))
             else:
-                job.release()
+                self._release(job)
                 job.suspect = True
 
-    def _wants(self) -> tuple[list[ScheduledSequence], dict[Job, Want]]:
-        """Most jobs lack one token and have the room for it, and are scheduled here and now."""
-        scheduled, wants = [], {}
-        for job in self.running:
-            seq = job.seqs[0]
-            lease = seq.lease
-            if lease and seq.computed + 1 == seq.goal <= lease.quiet_tokens and len(job.seqs) == 1:
-                scheduled.append(ScheduledSequence(job, seq, 1))
-            else:
-                wants[job] = self._reserver.want(job)
-        return scheduled, wants
+    def _seat_and_grow(self) -> list[Job]:
+        """Returns the jobs whose rows lack the room for another token."""
+        if self._seats_rows:
+            self.rows.seat(self.running)
+        return self.rows.grow()
 
-    def _grants(self, scheduled: int, wants: dict[Job, Want]) -> dict[Job, int]:
-        """The tokens for each of `wants`. If the budget is short, also for the jobs scheduled so far."""
+    def _wants_ahead(self) -> dict[Job, Want] | None:
+        """How the jobs that have no row go on behind a step in flight, or None unless all of them can."""
+        wants = {}
+        for job in self.rows.without_row(self.running):
+            seq, count = job.seqs[0], job.tokens_ahead()
+            if count is None or job.suspect or seq.lease is None:
+                return None
+            if not (seq.in_flight or seq.has_room(seq.computed + 1)):
+                return None
+            wants[job] = ONE_TOKEN if count == 1 else Want(count, token_cost=self._reserver.token_cost(seq))
+        return wants
+
+    def _grants(self, wants: dict[Job, Want]) -> dict[Job, int]:
+        """The tokens for each of `wants`. If the budget is short, also for the jobs that have rows."""
         deep = self._reserver.deep_decoders(wants) if len(self._tenants.present) > 1 else {}
         demand = wants | deep
-        scheduled -= len(demand) - len(wants)
-        if scheduled + sum(want.cost for want in demand.values()) <= self._budget:
+        if len(self.running) - len(demand) + sum(want.cost for want in demand.values()) <= self._budget:
             return {job: want.tokens for job, want in wants.items()}
         tenants = sorted(self._tenants.present.values(), key=lambda tenant: tenant.served_at)
         demands = [{job: demand.get(job, ONE_TOKEN) for job in tenant.running} for tenant in tenants]
         return divide(self._budget, demands, self._tenants.step)
-
-    def _still_running(self, scheduled: list[ScheduledSequence]) -> list[ScheduledSequence]:
-        running = set(self.running)
-        return [entry for entry in scheduled if entry.job in running]
 
     def _continue(self, job: Job, grant: int) -> list[ScheduledSequence]:
         scheduled: list[ScheduledSequence] = []
@@ -244,26 +250,40 @@ class Scheduler:
                 if any(job.cold_tiers):
                     self._cache.prefetch(seq.chain.keys)
 
-    def _unstall(self, scheduled: list[ScheduledSequence]) -> SchedulerOutput | None:
+    def _unstall(self) -> Job:
         """There is no room below for what suspended jobs hold. The youngest that holds any must recompute."""
         holders = [job for job in (*self.running, *self.preempted) if any(s.lease for s in job.seqs)]
         holders.sort(key=lambda job: not job.locks_pages)
-        holders[-1].release()
+        self._release(holders[-1])
         self.counters["recomputes"] += 1
         self.unsettled = True
-        return self._batch([entry for entry in scheduled if entry.job is not holders[-1]])
+        return holders[-1]
 
-    def _batch(self, scheduled: list[ScheduledSequence]) -> SchedulerOutput | None:
+    def _batch(
+        self, scheduled: list[ScheduledSequence], resting: list[Job], in_flight: list[ScheduledSequence]
+    ) -> SchedulerOutput | None:
         if suspects := [job for job, _, _ in scheduled if job.suspect]:
-            scheduled = [entry for entry in scheduled if entry.job is suspects[0]]
-        if not scheduled:
+            scheduled, decodes = [entry for entry in scheduled if entry.job is suspects[0]], NO_DECODES
+        else:
+            decodes = self.rows.begin(resting, {entry.job: index for index, entry in enumerate(in_flight)})
+        if not (scheduled or len(decodes.rows)):
             return None
         self._tenants.step += 1
-        return SchedulerOutput.begin(scheduled)
+        return SchedulerOutput.begin(scheduled, decodes)
+
+    def _note(self, job: Job) -> None:
+        if job.done:
+            self._end(job, job.error)
+        elif job.update is not None:
+            self.changed[job] = None
+
+    def _release(self, job: Job) -> None:
+        self.rows.leave(job)
+        job.release()
 
     def _end(self, job: Job, error: Exception | None = None) -> None:
         job.done, job.error = True, error
-        job.release()
+        self._release(job)
         self.changed[job] = None
         self._tenants.leave(job)
         if job in self.waiting.line(job.policy.tenant):

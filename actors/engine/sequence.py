@@ -39,6 +39,17 @@ class Sequence:
         self.goal += 1
         self._chained += 1
 
+    def advance(self, drawn: list[int]) -> None:
+        """Take in a run of decode steps, each of which computed the last token and drew the next."""
+        assert self.lease is not None
+        count = len(drawn)
+        self.chain.extend(drawn)
+        self.tokens += drawn
+        self.computed += count
+        self.goal += count
+        self._chained += count
+        self.lease.progress(self.computed)
+
     def overwrite(self, tokens: list[int]) -> None:
         """Compute these after the chain's tokens, in place of any that were there. None is published."""
         self.tokens[self._chained :] = tokens
@@ -87,6 +98,14 @@ class Sequence:
             self.release()
             return False
 
+    def has_room(self, end: int) -> bool:
+        """Reserve and prepare up to `end`, as far as that needs no wait and takes from no other job."""
+        assert self.lease is not None
+        try:
+            return self.lease.reserve(end, self.goal, joins=True) and self.lease.prepare()
+        except PageLostError:  # `prepare` will find that too.
+            return False
+
     def span(
         self,
         count: int,
@@ -97,7 +116,7 @@ class Sequence:
     ) -> Span:
         assert self.lease is not None
         start = self.computed + self.in_flight
-        tokens = self.tokens[start : start + count] or [0]  # A token that is still being drawn.
+        tokens = self.tokens[start : start + count]
         return Span(tokens, start, self.lease.frozen_tables(), draw, targets, labels, packing)
 
     def commit(self, end: int) -> None:

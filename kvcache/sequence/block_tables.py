@@ -13,6 +13,8 @@ from kvcache.state.claims import Claims
 from kvcache.state.page_store import PageStore
 from kvcache.tiers import Tier
 
+_ANY_LENGTH = 2**31 - 1
+
 
 @dataclass(slots=True)
 class LeaseContext:
@@ -74,6 +76,15 @@ class BlockTable:
     def grow(self, count: int) -> None:
         self.pages += [self._new_page(len(self.pages) + offset) for offset in range(count)]
 
+    def add_block(self, tokens: int) -> Page | None:
+        """The page that it lacks to compute up to `tokens`, with no slot yet. None if the pool is in use."""
+        block, store = len(self.pages), self.context.store
+        device = store.device[self.index][block % store.shards]
+        if self.room_tokens() >= tokens or block > len(self.slots) or device.in_use >= device.total:
+            return None
+        self.pages.append(page := self._new_page(block))
+        return page
+
     def unplaced(self) -> list[Page]:
         """The pages that are not on the device yet. Brings `slots` up to date."""
         rest = self.pages[len(self.slots) :]
@@ -97,9 +108,13 @@ class BlockTable:
                 self.slots[self._done] = page.slot
             self._done += 1
 
-    def quiet_tokens(self, computed: int) -> int:
-        """How far the sequence can go from a commit with no page to add, publish or let go."""
-        return min(len(self.slots) * self.size, computed - computed % self.size + self.size - 1)
+    def room_tokens(self) -> int:
+        """How far the sequence can go with no page to add."""
+        return len(self.slots) * self.size
+
+    def next_event(self, computed: int) -> int:
+        """The first count after this one at which a commit has a page to publish or let go."""
+        return computed - computed % self.size + self.size
 
     def release_duplicates(self) -> int:
         """Stop referring to the pages of which this lease has a copy of its own. Returns how many."""
@@ -231,8 +246,8 @@ class WindowTable(BlockTable):
                 self._let_go([page], store.stamps if self._near_landmark(block) else store.early_stamps)
         self._passed = passed.stop
 
-    def quiet_tokens(self, computed: int) -> int:
-        return min(super().quiet_tokens(computed), self._group.next_slide(computed, self.size) - 1)
+    def next_event(self, computed: int) -> int:
+        return min(super().next_event(computed), self._group.next_slide(computed, self.size))
 
     def release(self, computed: int, running: bool) -> None:
         # A match of whole blocks ends a little sooner, and may need a block that the window has passed.
@@ -281,6 +296,9 @@ class StateTable(BlockTable):
         if self._snapshot_due and len(self.pages) == 1 and device.in_use < device.total:
             self.pages.append(self._new_page(self._computed // self.size - 1))
 
+    def add_block(self, tokens: int) -> Page | None:
+        return None
+
     def copies(self, computed: int) -> list[PageCopy]:
         if self.source is not None:
             return [PageCopy(self.index, self.source.slot, self.slots[0])]
@@ -296,8 +314,8 @@ class StateTable(BlockTable):
             self.publishes and computed in self.context.landmarks and computed % self.size == 0
         )
 
-    def quiet_tokens(self, computed: int) -> int:
-        return 0 if self._snapshot_due else computed - computed % self.size + self.size - 1
+    def room_tokens(self) -> int:
+        return 0 if self._snapshot_due else _ANY_LENGTH
 
     def suspend(self) -> None:
         if len(self.pages) > 1:

@@ -1,12 +1,13 @@
 """One sequence's hold on the cache, from its hit to its release."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Container, Sequence
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kvcache.copies import PageCopy
-from kvcache.keys import Chain, Scope
+from kvcache.keys import Chain, Key, Scope
+from kvcache.page import Page
 from kvcache.retention import KvCacheRetentionConfig
 from kvcache.sequence.block_tables import BlockTable, LeaseContext
 from kvcache.sequence.matching import Hit
@@ -46,6 +47,20 @@ class LeaseRegistry:
     def release_duplicates(self) -> int:
         """Let cached pages be evicted of which a lease has its own copy. Returns how many."""
         return sum(table.release_duplicates() for lease in self.open for table in lease._tables)
+
+    def add_blocks(self, wanted: Mapping["Lease", int]) -> None:
+        by_tenant: dict[Key, list[Page]] = {}  # Shares decide whose pages leave by who is asking.
+        for lease, tokens in wanted.items():
+            for table in lease._tables:
+                if page := table.add_block(tokens):
+                    by_tenant.setdefault(page.owner.tenant, []).append(page)
+        for pages in by_tenant.values():
+            self.loader.place(pages)
+        for lease in wanted:
+            lease._frozen_tables = None
+            for table in lease._tables:
+                if table.unplaced():
+                    lease._ready, lease.quiet_tokens = False, 0
 
     def may_start(self) -> bool:
         return all(pool.in_use / pool.total <= self.max_util_for_resume for pool in self.pools)
@@ -176,21 +191,43 @@ class Lease:
         if not self.computed <= tokens <= len(self._context.chain):
             raise ValueError(f"can commit {self.computed} to {len(self._context.chain)} tokens, not {tokens}")
         assert (self._ready or self._steps) and not any(table.lacking(tokens, 0) for table in self._tables)
-        self.computed, self._context.pinned, self._frozen_tables = tokens, self._steps > 1, None
-        for table in self._tables:
-            table.commit(tokens)
-        self.quiet_tokens = min(table.quiet_tokens(tokens) for table in self._tables) if self._ready else 0
-        self._announce()
+        self._commit(tokens, pinned=self._steps > 1)
+        self.quiet_tokens = min(self.room_tokens, self.next_event(tokens) - 1)
         self._end_step()
 
     def abort_step(self) -> None:
         """The step failed, and may have left anything in the private pages. Only `release` may follow."""
-        self._broken = True
+        self.spoil()
         self._end_step()
 
     def discard_step(self) -> None:
         """End a step that began before the release. What was committed before it is still kept."""
         assert self._released
+        self._end_step()
+
+    def begin_run(self) -> None:
+        """Pin the slots for any number of steps that need no copy, until `end_run`."""
+        self._steps += 1
+
+    @property
+    def room_tokens(self) -> int:
+        """How far a run can go before it needs `KvCacheManager.add_blocks`."""
+        return min([table.room_tokens() for table in self._tables]) if self._ready else 0
+
+    def next_event(self, tokens: int) -> int:
+        """The first count after `tokens` that a run should tell `progress`."""
+        return min([table.next_event(tokens) for table in self._tables])
+
+    def progress(self, tokens: int) -> None:
+        """Like `commit`, inside a run. No block changes its slot."""
+        self._commit(tokens, pinned=True)
+
+    def spoil(self) -> None:
+        """A step of the run failed. Like `abort_step`, but the run goes on."""
+        self._broken = True
+
+    def end_run(self) -> None:
+        self.quiet_tokens = 0
         self._end_step()
 
     def fork(self, chain: Chain, tokens: int) -> Hit | None:
@@ -225,6 +262,12 @@ class Lease:
         if self._context.owner.within(scopes):
             for table in self._tables:
                 table.publishes = False
+
+    def _commit(self, tokens: int, *, pinned: bool) -> None:
+        self.computed, self._context.pinned, self._frozen_tables = tokens, pinned, None
+        for table in self._tables:
+            table.commit(tokens)
+        self._announce()
 
     def _announce(self) -> None:
         if self._context.fresh and self._registry.on_published:

@@ -1,7 +1,7 @@
 """Promoting pages to a faster tier, and finding slots for new ones."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from kvcache.eviction.queues import ANY_PAGE, Ceiling
 from kvcache.page import Page
@@ -43,6 +43,15 @@ class Loader:
         if moves:
             self._tracker.start(moves, lambda failed: self._end(moves, failed))
         return complete
+
+    def place(self, pages: Sequence[Page]) -> None:
+        """Give one tenant's new, locked pages the device slots that can be had at once."""
+        store = self._store
+        pools = [store.device[page.group][page.shard] for page in pages]
+        self._offloader.make_room(Counter(pools), ANY_PAGE, pages[0].owner.tenant)
+        for page, pool in zip(pages, pools, strict=True):
+            if pool.free:
+                store.place(page, pool.tier)
 
     def _end(self, moves: list[Move], failed: set[int]) -> None:
         store = self._store

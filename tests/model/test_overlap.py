@@ -23,17 +23,19 @@ def model(tmp_path_factory):
 
 
 def start(model, backend, monkeypatch, cache=(), **settings):
-    """The engine, and for each step that it launches, how many tokens came from the step before."""
+    """The engine, and for each step that it launches, how many rows went on from a step still in flight."""
     cache = {"tokens_per_block": 8, "max_tokens": 1024, "host_cache_size": 0} | dict(cache)
     settings |= {"max_seq_len": 128, "max_num_tokens": 29, "max_batch_size": 4, "kv_cache": cache}
     engine = EngineCore(EngineConfig(model=str(model), backend=backend, **settings))
-    ahead, launch = [], engine._parts.runner.launch
+    ahead, begin = [], engine._scheduler.rows.begin
 
-    def counting(step):
-        ahead.append(sum(span.token_from is not None for span in step.spans))
-        return launch(step)
+    def counting(resting, in_flight):
+        behind_a_step = bool(in_flight) or engine._scheduler.rows._in_flight.any()
+        decodes = begin(resting, in_flight)
+        ahead.append(len(decodes.rows) * behind_a_step)
+        return decodes
 
-    monkeypatch.setattr(engine._parts.runner, "launch", counting)
+    monkeypatch.setattr(engine._scheduler.rows, "begin", counting)
     return engine, ahead
 
 
@@ -87,13 +89,13 @@ async def test_a_stop_a_cancellation_and_a_failure_give_their_slots_back(model, 
     prompt, launch = random_tokens(10), engine._parts.runner.launch
 
     def failing(step):
-        if step.spans[0].start == 15:
+        if 15 in step.decodes.starts:
             raise RuntimeError("out of memory")
         return launch(step)
 
     with closing(engine):
         tokens = (await answer(engine, GenerateRequest(prompt, 20, GREEDY)))["tokens"]
-        assert ahead == [0] + [1] * 19  # It never waited, at a block's end either, and wasted no row.
+        assert sum(ahead) == 19  # It never waited, at a block's end either, and wasted no row.
         stopped = await answer(engine, GenerateRequest(prompt, 20, GREEDY, stop_tokens=frozenset(tokens[:1])))
         assert stopped["tokens"] == tokens[:1]
         with monkeypatch.context() as patch, pytest.raises(RequestFailedError):

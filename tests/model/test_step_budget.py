@@ -20,7 +20,7 @@ async def test_a_prompt_beside_a_chat_is_cut_finer_only_where_attention_outweigh
 
         def record(batch, results):
             chunks.extend(entry.tokens for entry in batch.scheduled if entry.tokens > 1)
-            apply(batch, results)
+            return apply(batch, results)
 
         monkeypatch.setattr(core._scheduler, "apply", record)
         async with aclosing(core.stream(GenerateRequest([3], 2000))) as chat:

@@ -83,7 +83,7 @@ class HostileSimulation(Simulation):
         if manner == "scoring":
             return [ScoreRequest(tokens(20), [tokens(12) for _ in range(60)], [1], cache=policy)]
         prompt, answer = {"choices": (9, LENGTH - 9), "prompts": (LENGTH - 4, 4)}.get(manner, (5, 9))
-        request = GenerateRequest(tokens(prompt), answer, cache=policy, logprobs=0)
+        request = GenerateRequest(tokens(prompt), answer, cache=policy)
         return [replace(request, family=str(rng.random()))] * seats if manner == "choices" else [request]
 
     def send(self, requests):

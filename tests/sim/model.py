@@ -1,7 +1,9 @@
 """A model whose every output is a hash of all that it can see, and the same model with no cache at all."""
 
+import numpy as np
+
 from actors.requests import TokenLogprob
-from actors.step import SpanResult
+from actors.step import SampleSpec, Span, SpanResult, StepResult
 from kvcache import StateGroup, WindowGroup
 
 VOCAB = 4  # Small, so that sequences often agree on part of a block.
@@ -57,17 +59,39 @@ class PagedModel:
     def __init__(self, plan, storage):
         self.groups, self.size, self.storage = plan.groups, plan.tokens_per_block, storage
         self.shards = plan.shards
+        self.rows, self.before = {}, []  # What a runner keeps from step to step.
 
-    def run(self, batch, before=()):
-        """`before` are the results of the step before, as the device would still hold them."""
-        for span in batch.step.spans:
-            if span.token_from is not None:
-                span.tokens = [before[span.token_from].token]
-        for group, source, target in batch.step.copies:
+    def run(self, scheduler, batch):
+        """Steps must run in the order in which they were planned."""
+        step = batch.step
+        for group, source, target in step.copies:
             assert source % self.shards == target % self.shards
             self.storage.page(group, target)[:] = self.storage.page(group, source)
-        spans = zip(batch.scheduled, batch.step.spans, strict=True)
-        return [self._read(span, self._compute(span, entry.job.policy)) for entry, span in spans]
+        self._change_rows(step.decodes)
+        rows = zip(step.decodes.rows.tolist(), step.decodes.starts.tolist(), strict=True)
+        drawn = {row: self._decode(self.rows[row], start, scheduler.rows.job(row)) for row, start in rows}
+        spans = zip(batch.scheduled, step.spans, strict=True)
+        self.before = [self._read(span, self._compute(span, entry.job.policy)) for entry, span in spans]
+        tokens = np.array([result.token for result in drawn.values()], np.int32)
+        logprobs = {row: result.logprob for row, result in drawn.items() if result.logprob}
+        return StepResult(self.before, tokens, logprobs)
+
+    def _change_rows(self, decodes):
+        for new in decodes.new_rows:
+            token = new.token if new.token_from is None else self.before[new.token_from].token
+            tables = [dict(enumerate(table)) for table in new.page_tables]
+            self.rows[new.row] = new._replace(page_tables=tables, history=[*new.history, token])
+        for row, group, block, slot in decodes.slots:
+            self.rows[row].page_tables[group][block] = slot
+
+    def _decode(self, row, start, job):
+        assert len(row.history) == start + 1, "a row has skipped or repeated a step"
+        banned = row.banned if start + 1 < row.banned_until else frozenset()
+        draw = SampleSpec(row.sampling, row.history, row.prompt_tokens, banned, row.logprobs)
+        span = Span(row.history[-1:], start, row.page_tables, draw)
+        result = self._read(span, self._compute(span, job.policy))
+        row.history.append(result.token)
+        return result
 
     def _compute(self, span, policy):
         states = []
@@ -101,7 +125,8 @@ class PagedModel:
         result = SpanResult()
         if draw := span.draw:
             result.token = choose(states[-1], draw.sampling.seed, draw.banned)
-            result.logprob = reading(states[-1], result.token, draw.logprobs)
+            if draw.logprobs is not None:
+                result.logprob = reading(states[-1], result.token, draw.logprobs)
         if targets := span.targets:
             pairs = zip(states, targets.tokens, strict=False)
             result.target_logprobs = [reading(state, token, targets.top) for state, token in pairs]

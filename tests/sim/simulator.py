@@ -17,6 +17,7 @@ from tests.sim.audit import EventReader, audit
 from tests.sim.connector import FakeConnector
 from tests.sim.model import VOCAB, PagedModel
 from tests.sim.purges import Purges
+from tests.sim.steps import apply, tokens_by_job
 from tests.sim.storage import FakeStorage
 from tests.sim.waits import Waits
 from tests.sim.workload import Workload, answer, random_cache
@@ -27,6 +28,7 @@ MOST_CALM_TURNS = 20_000  # A host tier of one slot passes pages down one at a t
 
 class Simulation:
     context_per_cost = 512
+    rows = True
 
     def __init__(self, seed, shards=1):
         self.rng = rng = random.Random(seed)
@@ -58,10 +60,12 @@ class Simulation:
             connector=self.connector,
         )
         self.intake = Intake(self.cache, "model", VOCAB, self.budget)
-        limits = SchedulerLimits(self.budget, 12, self.config.enable_block_reuse, self.context_per_cost)
+        limits = SchedulerLimits(
+            self.budget, 12, self.config.enable_block_reuse, self.context_per_cost, self.rows
+        )
         self.scheduler = Scheduler(self.cache, limits, "sim", log := PurgeLog())
         self.reader, self.open, self.poisoned, self.exports = EventReader(), {}, set(), []
-        self.ahead, self.results = None, []
+        self.ahead, self.doomed = None, set()
         self.waits = Waits(self.cache, limits)
         self.cache.advance(self.now)
         if self.storage.files:
@@ -124,8 +128,10 @@ class Simulation:
                 continue
             self.open[job] = request, Update()
             self.purges.submitted(request)
-            if self.rng.random() < 0.02:
+            if (roll := self.rng.random()) < 0.02:
                 self.poisoned.add(job)
+            elif roll < 0.04:
+                self.doomed.add(job)
 
     def meddle(self):
         rng, roll = self.rng, self.rng.random()
@@ -163,31 +169,37 @@ class Simulation:
         self.cache.advance(self.now)
         if batch := self.ahead or self.launch(self.scheduler.plan()):
             self.ahead = self.launch(self.scheduler.plan_ahead(batch)) if self.overlaps else None
-            results = self.results = self.model.run(batch, self.results)
-            if self.poisoned.isdisjoint(entry.job for entry in batch.scheduled):
+            results = self.model.run(self.scheduler, batch)
+            if not self.fails(batch):
                 self.cache.advance(self.now + TURN_S / 2)
-                self.scheduler.apply(batch, results)
+                self.seen["plain tokens"] += apply(self.scheduler, batch, results)
             else:
                 self.scheduler.fail(batch, "poisoned")
         self.collect()
         leases = {seq.lease for job in self.open for seq in job.seqs if seq.lease}
         leases.update(self.ahead.leases if self.ahead else ())
+        leases.update(lease for _, lease in self.scheduler.rows._holders.values())
         audit(self.cache, leases, self.storage)
         self.reader.check(self.cache)
         self.purges.check()
+
+    def fails(self, batch):
+        """A poisoned job fails every step from some point on: its first, or one in which it has a row."""
+        jobs = tokens_by_job(self.scheduler, batch)
+        self.poisoned.update(job for job in self.doomed.intersection(jobs) if job in self.scheduler.rows)
+        return not self.poisoned.isdisjoint(jobs)
 
     def launch(self, batch):
         """A runner takes what it needs of a step at once, and computes it at any time until it ends."""
         if batch is None:
             return None
-        assert sum(len(span.tokens) for span in batch.step.spans) <= self.budget
-        self.waits.check(batch, self.open, self.scheduler.running)
+        tokens = tokens_by_job(self.scheduler, batch)
+        assert tokens.total() == batch.tokens <= self.budget
+        self.waits.check(tokens, self.open, self.scheduler.running)
         self.seen["page copies"] += len(batch.step.copies)
-        for span in batch.step.spans:
-            if draw := span.draw:
-                assert draw.position == span.end and draw.unseen == (span.token_from is not None)
-                assert not (draw.unseen and draw.sampling.penalises)
-                self.seen["tokens ahead"] += draw.unseen
+        self.seen["tokens ahead"] += sum(new.token is None for new in batch.step.decodes.new_rows)
+        self.seen["added blocks"] += len(batch.step.decodes.slots)
+        assert all(len(span.draw.history) == span.end for span in batch.step.spans if span.draw)
         return batch
 
     def collect(self):

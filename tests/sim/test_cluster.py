@@ -47,7 +47,7 @@ def forget_verdicts_on_a_repeat(monkeypatch):
 
 
 def skip_over_gaps(monkeypatch):
-    monkeypatch.setattr(Outbox, "_start_over", lambda self: self._queue.clear())
+    monkeypatch.setattr(Outbox, "_start_over", lambda self, *_: self._queue.clear())
 
 
 @pytest.mark.parametrize("plant", [forget_verdicts_on_a_repeat, skip_over_gaps])

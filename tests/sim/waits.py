@@ -19,11 +19,11 @@ class Waits:
         self.others = {}  # The tenants that each has waited beside.
         self.lost = Counter()  # The most work that any job had to make up for during each one's wait.
 
-    def check(self, batch, jobs, running):
+    def check(self, scheduled, jobs, running):
         """Call it for every step that is planned, with all the jobs that are open."""
         jobs = [job for job in jobs if not job.done]
         present = {job.policy.tenant for job in jobs}
-        waiting = present - {entry.job.policy.tenant for entry in batch.scheduled}
+        waiting = present - {job.policy.tenant for job in scheduled}
         for tenant in self.others.keys() - waiting:
             del self.waited[tenant], self.seated[tenant], self.others[tenant], self.lost[tenant]
         for tenant in sorted(waiting):

@@ -88,18 +88,14 @@ class Workload:
             cache=policy,
             stop_tokens=frozenset(rng.choice([[], [], [0]])),
             min_tokens=rng.choice([0, 3]),
-            logprobs=0,
+            logprobs=None if self.families % 3 else 0,
             prompt_logprobs=rng.choice([None] * 9 + [0]),
         )
         siblings = rng.choice([1] * 5 + [3])
         self.families += 1
-        penalty = float(self.families % 10 == 0)  # The model ignores it, but such a request cannot run ahead.
         family = str(self.families) if siblings > 1 else None
         return [
-            replace(
-                request, sampling=Sampling(seed=rng.randrange(3), presence_penalty=penalty), family=family
-            )
-            for _ in range(siblings)
+            replace(request, sampling=Sampling(seed=rng.randrange(3)), family=family) for _ in range(siblings)
         ]
 
     def tokens(self, most):
@@ -181,7 +177,8 @@ def answer(groups, request):
         banned = request.stop_tokens if len(update.tokens) < request.min_tokens else ()
         token = choose(oracle.states[-1], request.sampling.seed, banned)
         update.tokens.append(token)
-        update.logprobs.append(reading(oracle.states[-1], token, 0))
+        if request.logprobs is not None:
+            update.logprobs.append(reading(oracle.states[-1], token, 0))
         update.finish = "stop" if token in request.stop_tokens else "length"
         oracle.feed(token)
     return update

@@ -9,16 +9,15 @@ from hypothesis import strategies as st
 from actors.engine.budget import context_per_cost, max_min
 from actors.engine.fairness import TURN_STEPS
 from actors.engine.scheduler import Scheduler, SchedulerLimits
-from actors.requests import BeamRequest, CachePolicy, ScoreRequest, TokenLogprob
-from actors.step import SpanResult
+from actors.requests import BeamRequest, CachePolicy, ScoreRequest
 from kvcache import KvCacheConfig, LayerGroup, WindowGroup, plan_memory
+from tests.sim.steps import apply, constant_result, tokens_by_job
 from tests.unit.engine.test_scheduler import FULL, Rig, words
 
 HOG, QUIET = CachePolicy(tenant="hog"), CachePolicy(tenant="quiet")
 ANSWER = 20  # The neighbour's tokens, and so the steps that it needs.
 RETRY = 8  # The steps between two claims of a tenant.
 SLOT = FULL.page_bytes  # Four tokens.
-_READING = TokenLogprob(1, -1.0, tuple((token, -1.0 - token) for token in range(8)))
 
 
 class Replica(Rig):
@@ -34,16 +33,14 @@ class Replica(Rig):
         if batch := self.ahead or self.scheduler.plan():
             self.ahead = self.scheduler.plan_ahead(batch) if self.overlaps else None
             self.steps_ahead += self.ahead is not None
-            self.scheduler.apply(batch, list(map(result, batch.step.spans)))
-        return batch
+            tokens = tokens_by_job(self.scheduler, batch)
+            apply(self.scheduler, batch, constant_result(batch.step))
+            return tokens
+        return Counter()
 
     def run(self, steps):
         """The tokens that each job computed in them."""
-        tokens = Counter()
-        for batch in filter(None, (self.step() for _ in range(steps))):
-            for job, _, count in batch.scheduled:
-                tokens[job] += count
-        return tokens
+        return sum((self.step() for _ in range(steps)), Counter())
 
     def steps_until(self, *jobs, meanwhile=lambda: None):
         """Not counting the step that had been planned already."""
@@ -72,12 +69,6 @@ class Replica(Rig):
 
     def seats(self):
         return Counter(job.policy.tenant for job in self.scheduler.running for _ in range(job.width))
-
-
-def result(span):
-    outcome = SpanResult(1, _READING) if span.draw else SpanResult()
-    outcome.scores = [[0.0] for _ in span.labels.rows] if span.labels else []
-    return outcome
 
 
 @pytest.fixture(params=[False, True], ids=["in turn", "overlapped"])
@@ -368,6 +359,6 @@ def test_many_forks_of_a_long_prompt_start_a_few_in_each_step(replica):
     rig = replica(budget=8192, batch=12, seq_len=30_000, max_gpu_total_bytes=30_000 * SLOT)
     rig.steps_until(rig.submit(words(25_000), cache=HOG))
     choices(rig, 12, prompt=25_000)
-    assert all(len(rig.step().scheduled) <= most for most in (3, 6, 9))
+    assert all(len(rig.step()) <= most for most in (3, 6, 9))
     rig.run(9)
     assert rig.seats() == {"hog": 12}

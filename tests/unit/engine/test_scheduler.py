@@ -1,6 +1,6 @@
 """The scheduler's promises, one by one, on the simulator's model."""
 
-from collections import defaultdict
+from collections import Counter
 
 import pytest
 
@@ -28,6 +28,7 @@ from kvcache.keys import Scope
 from kvcache.purges import Purge, PurgeLog
 from tests.sim.connector import FakeConnector
 from tests.sim.model import PagedModel
+from tests.sim.steps import apply, constant_result, tokens_by_job
 from tests.sim.storage import FakeStorage
 from tests.unit.cache.harness import at
 
@@ -47,7 +48,6 @@ class Rig:
         self.purges = PurgeLog()
         self.scheduler = Scheduler(self.cache, SchedulerLimits(budget, queue), "rig", self.purges)
         self.model = PagedModel(plan, storage)
-        self.tokens = defaultdict(list)
 
     def submit(self, prompt, max_tokens=2, **options):
         request = (
@@ -59,12 +59,15 @@ class Rig:
         return job
 
     def step(self):
+        """The tokens that each job computed in it."""
         if self.connector:
             self.connector.turn()
         self.cache.advance(0)
         if batch := self.scheduler.plan():
-            self.scheduler.apply(batch, self.model.run(batch))
-        return batch
+            tokens = tokens_by_job(self.scheduler, batch)
+            apply(self.scheduler, batch, self.model.run(self.scheduler, batch))
+            return tokens
+        return Counter()
 
     def finish(self, *jobs):
         for _ in range(5000):
@@ -88,7 +91,7 @@ def test_a_long_prompt_is_chunked_beside_those_that_decode():
     rig.submit(words(3), 20)
     rig.step()
     rig.submit(words(40, 100))
-    assert [[entry.tokens for entry in rig.step().scheduled] for _ in range(4)] == [
+    assert [list(rig.step().values()) for _ in range(4)] == [
         [1, 15],
         [1, 15],
         [1, 10],
@@ -141,9 +144,7 @@ def test_a_whole_batch_crosses_a_block_boundary_on_the_least_quota():
     with pytest.raises(InsufficientQuotaError) as refusal:
         Rig(groups, max_gpu_total_bytes=0, **shape)
     rig = Rig(groups, max_gpu_total_bytes=refusal.value.minimum_bytes, **shape)
-    rig.model.run = lambda batch: (
-        [type("Result", (), {"token": 1, "logprob": None, "error": None})] * len(batch.scheduled)
-    )
+    rig.model.run = lambda _, batch: constant_result(batch.step)
     jobs = rig.finish(*(rig.submit(words(127, 200 * n), 3) for n in range(64)))
     assert [job.update.tokens for job in jobs] == [[1] * 3] * 64
 

@@ -1,0 +1,220 @@
+"""The persistent batch: a decoding sequence is a row in arrays, and most of its steps run no Python."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from actors.engine.generation import MOST_ROW_STOPS, Generation
+from actors.engine.job import Job
+from actors.requests import RequestFailedError
+from actors.step import ALL_BANNED, NO_DECODES, NOT_FINITE, Decodes, Ints, SlotChange, StepResult
+from kvcache import KvCacheManager, Lease
+
+_MOST_UNREAD = 32  # A row's sequence reads its tokens at every multiple of this, if not sooner.
+_NO_TOKEN = np.iinfo(np.int32).min
+_ERRORS = {NOT_FINITE: "the model's logits are not finite", ALL_BANNED: "every token is banned"}
+
+
+class PlainTokens(NamedTuple):
+    """The jobs that got a token and nothing else. These tokens are in no update."""
+
+    ids: NDArray[np.int64]
+    tokens: Ints
+
+
+NO_PLAIN_TOKENS = PlainTokens(np.empty(0, np.int64), np.empty(0, np.int32))
+
+
+class Rows:
+    """A job's `Sequence` lags behind its row, by less than a block, until the job leaves it.
+
+    A row holds its lease's slots from `seat` until the job has left and no step in flight has the row.
+    """
+
+    def __init__(self, cache: KvCacheManager) -> None:
+        size = cache.plan.max_batch_size
+        self._cache = cache
+        self._paged_groups = [index for index, group in enumerate(cache.plan.groups) if not group.recurrent]
+        self._row_of: dict[Job, int] = {}
+        self._holders: dict[int, tuple[Generation, Lease]] = {}  # Also those that have left.
+        self._free = list(reversed(range(size)))
+        self._guided: set[int] = set()  # The rows that have a grammar.
+        # What the runner has yet to hear. It goes with the next step that has the row.
+        self._new: set[int] = set()
+        self._slots: dict[int, list[SlotChange]] = {}
+
+        self._ids = np.zeros(size, np.int64)
+        self._stops = np.zeros((size, MOST_ROW_STOPS), np.int32)
+        self._unread = np.zeros((size, _MOST_UNREAD), np.int32)  # By the offset of the input that drew each.
+        self._in_flight = np.zeros(size, np.int32)  # Steps.
+        # All of these count the row's computed tokens:
+        self._planned = np.zeros(size, np.int32)  # With the steps in flight.
+        self._room = np.zeros(size, np.int32)  # What its pages hold.
+        self._due = np.zeros(size, np.int32)  # When its job must next be told.
+        self._limit = np.zeros(size, np.int32)  # When it has drawn its last token. 0 unless a job is there.
+
+    def __len__(self) -> int:
+        return len(self._row_of)
+
+    def __contains__(self, job: Job) -> bool:
+        return job in self._row_of
+
+    def without_row(self, jobs: Iterable[Job]) -> list[Job]:
+        seated = self._row_of
+        return [job for job in jobs if job not in seated]
+
+    def job(self, row: int) -> Job:
+        return self._holders[row][0]
+
+    def seat(self, jobs: Iterable[Job]) -> None:
+        """Give a row to each of these running jobs that has only decoding left."""
+        for job in self.without_row(jobs):
+            if not (isinstance(job, Generation) and job.decodes and self._free):
+                continue
+            seq, row = job.seqs[0], self._free.pop()
+            assert seq.lease is not None
+            seq.lease.begin_run()
+            self._row_of[job], self._holders[row] = row, (job, seq.lease)
+            self._new.add(row)
+            if job.matcher:
+                self._guided.add(row)
+            stops = list(job.stop_tokens)[:MOST_ROW_STOPS]
+            self._stops[row] = stops + [_NO_TOKEN] * (MOST_ROW_STOPS - len(stops))
+            self._ids[row], self._limit[row], self._room[row] = job.id, job.limit, seq.lease.room_tokens
+            self._planned[row] = start = seq.computed + seq.in_flight
+            self._due[row] = _next_due(job, seq.lease, start)
+
+    def leave(self, job: Job) -> None:
+        """Bring the job's sequence up to date and take its row away, if it has one."""
+        if (row := self._row_of.pop(job, None)) is None:
+            return
+        if not job.seqs[0].in_flight:  # Or else the span before its first row has not been applied.
+            self._catch_up(row, self._planned.item(row) - self._in_flight.item(row))
+        self._limit[row] = self._due[row] = 0
+        self._guided.discard(row)
+        self._new.discard(row)
+        self._slots.pop(row, None)
+        self._free_if_landed(row)
+
+    def grow(self) -> list[Job]:
+        """Add a block to each row whose pages are full. Returns the jobs for which there is none at hand."""
+        full = np.flatnonzero((self._planned >= self._room) & (self._planned < self._limit))
+        if not len(full):
+            return []
+        starts = dict(zip(full.tolist(), self._planned[full].tolist(), strict=True))
+        self._cache.add_blocks({self._holders[row][1]: start + 1 for row, start in starts.items()})
+        lacking: list[Job] = []
+        for row, start in starts.items():
+            job, lease = self._holders[row]
+            if (room := lease.room_tokens) <= start:
+                lacking.append(job)
+                continue
+            self._room[row], block = room, start // self._cache.plan.tokens_per_block
+            self._slots[row] = [
+                SlotChange(row, group, block, lease.page_tables[group][block]) for group in self._paged_groups
+            ]
+        return lacking
+
+    def unfinished(self, job: Job) -> bool:
+        """Whether the job has a row that needs a further step."""
+        row = self._row_of.get(job)
+        return row is not None and self._planned.item(row) < self._limit.item(row)
+
+    def begin(self, resting: Iterable[Job], spans: Mapping[Job, int]) -> Decodes:
+        """Plan a token for every row but the resting ones. `spans` numbers those of the step in flight."""
+        active = self._planned < self._limit
+        for job in resting:
+            active[self._row_of[job]] = False
+        rows = np.flatnonzero(active).astype(np.int32)
+        if not len(rows):
+            return NO_DECODES
+        starts = self._planned[rows]
+        self._planned += active
+        self._in_flight += active
+        new = sorted(row for row in self._new if active[row])
+        self._new.difference_update(new)
+        changes = [self._slots.pop(row) for row in list(self._slots) if active[row]]
+        return Decodes(
+            rows,
+            starts,
+            [self._holders[row][0].new_row(row, spans) for row in new],
+            [change for each in changes for change in each],
+        )
+
+    @property
+    def guided(self) -> bool:
+        """Whether `allowed` depends on the tokens of the step in flight."""
+        return bool(self._guided)
+
+    def allowed(self, decodes: Decodes) -> Mapping[int, bytes]:
+        rows = self._guided.intersection(decodes.rows.tolist()) if self._guided else ()
+        return {row: matcher.allowed for row in rows if (matcher := self._holders[row][0].matcher)}
+
+    def land(self, decodes: Decodes, result: StepResult) -> tuple[PlainTokens, list[Job], int]:
+        """Take in a step's tokens. Also returns the jobs that have news, and how many tokens were wasted."""
+        rows, starts, tokens = decodes.rows, decodes.starts, result.tokens
+        if not len(rows):
+            return NO_PLAIN_TOKENS, [], 0
+        lengths = starts + 1
+        self._in_flight[rows] -= 1
+        self._unread[rows, starts % _MOST_UNREAD] = tokens
+        stopped = (self._stops[rows] == tokens[:, None]).any(axis=1)
+        due = np.flatnonzero((lengths >= self._due[rows]) | stopped | (tokens < 0))
+        plain, changed, wasted = np.ones(len(rows), bool), list[Job](), 0
+        for index, row, length, token in zip(
+            due.tolist(), rows[due].tolist(), lengths[due].tolist(), tokens[due].tolist(), strict=True
+        ):
+            job, lease = self._holders[row]
+            if self._row_of.get(job) != row:
+                plain[index], wasted = False, wasted + 1
+                self._free_if_landed(row)
+            elif token < 0:
+                self._lose_token(row)
+                plain[index], job.done, job.error = False, True, RequestFailedError(_ERRORS[token])
+                changed.append(job)
+            else:
+                self._catch_up(row, length)
+                if job.watches or length == job.limit or token in job.stop_tokens:
+                    plain[index] = False
+                    job.report_token(token, result.logprobs.get(row))
+                    changed.append(job)
+                self._due[row] = _next_due(job, lease, length)
+        return PlainTokens(self._ids[rows[plain]], tokens[plain]), changed, wasted
+
+    def fail(self, decodes: Decodes) -> list[Job]:
+        """The step failed. Returns the jobs that were still in its rows, which must all leave them."""
+        jobs: list[Job] = []
+        self._in_flight[decodes.rows] -= 1
+        for row in decodes.rows.tolist():
+            job, lease = self._holders[row]
+            if self._row_of.get(job) == row:
+                self._lose_token(row)
+                jobs.append(job)
+            else:
+                lease.spoil()
+                self._free_if_landed(row)
+        return jobs
+
+    def _lose_token(self, row: int) -> None:
+        """The row's last step drew nothing, and may have left anything in its private pages."""
+        self._holders[row][1].spoil()
+        self._planned[row] -= 1
+
+    def _catch_up(self, row: int, length: int) -> None:
+        seq = self._holders[row][0].seqs[0]
+        if count := length - seq.computed:
+            first = seq.computed % _MOST_UNREAD
+            seq.advance(self._unread[row, first : first + count].tolist())
+
+    def _free_if_landed(self, row: int) -> None:
+        if not self._in_flight.item(row):
+            self._holders.pop(row)[1].end_run()
+            self._free.append(row)
+
+
+def _next_due(job: Generation, lease: Lease, length: int) -> int:
+    if job.watches:
+        return length + 1
+    return min(job.limit, lease.next_event(length), length - length % _MOST_UNREAD + _MOST_UNREAD)
