@@ -9,12 +9,11 @@ from numpy.typing import NDArray
 from actors.engine.generation import MOST_ROW_STOPS, Generation
 from actors.engine.job import Job
 from actors.requests import RequestFailedError
-from actors.step import ALL_BANNED, NO_DECODES, NOT_FINITE, Decodes, Ints, SlotChange, StepResult
+from actors.step import DRAW_ERRORS, NO_DECODES, Decodes, Ints, SlotChange, StepResult
 from kvcache import KvCacheManager, Lease
 
 _MOST_UNREAD = 32  # A row's sequence reads its tokens at every multiple of this, if not sooner.
 _NO_TOKEN = np.iinfo(np.int32).min
-_ERRORS = {NOT_FINITE: "the model's logits are not finite", ALL_BANNED: "every token is banned"}
 
 
 class PlainTokens(NamedTuple):
@@ -172,7 +171,7 @@ class Rows:
                 self._free_if_landed(row)
             elif token < 0:
                 self._lose_token(row)
-                plain[index], job.done, job.error = False, True, RequestFailedError(_ERRORS[token])
+                plain[index], job.done, job.error = False, True, RequestFailedError(DRAW_ERRORS[token])
                 changed.append(job)
             else:
                 self._catch_up(row, length)
