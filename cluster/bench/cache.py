@@ -1,4 +1,4 @@
-"""`python -m cluster.bench.cache`: the cache's bookkeeping and the scheduler's, with no model behind them."""
+"""`python -m cluster.bench.cache`: the cache's bookkeeping, with no model behind it."""
 
 import gc
 import json
@@ -7,10 +7,6 @@ import time
 import tracemalloc
 from statistics import mean, median
 
-from actors.engine.intake import Intake
-from actors.engine.scheduler import Scheduler, SchedulerLimits
-from actors.requests import GenerateRequest
-from actors.step import SpanResult
 from kvcache import (
     Chain,
     KvCacheConfig,
@@ -57,7 +53,7 @@ def _timed_ms(cache: KvCacheManager, chain: Chain) -> float:
     return 1000 * (time.perf_counter() - start)
 
 
-def _filled(pages: int, rng: random.Random) -> KvCacheManager:
+def filled_cache(pages: int, rng: random.Random) -> KvCacheManager:
     cache = _cache(pages)
     for _ in range(pages // 64):
         _timed_ms(cache, _chain(rng, 64))
@@ -67,7 +63,7 @@ def _filled(pages: int, rng: random.Random) -> KvCacheManager:
 def operations_ms(pages: int) -> dict[str, float]:
     """In a full cache: a hit of 8,192 tokens, and a miss of 1,024 that evicts as much as it stores."""
     rng = random.Random(0)
-    cache = _filled(pages, rng)
+    cache = filled_cache(pages, rng)
     prompts = [_chain(rng, 512) for _ in range(20)]
     for prompt in prompts:
         _timed_ms(cache, prompt)
@@ -81,7 +77,7 @@ def bytes_per_page(pages: int) -> float:
     """After the cache has turned over once, so that its records of evicted pages and events count too."""
     rng = random.Random(0)
     tracemalloc.start()
-    cache = _filled(pages, rng)
+    cache = filled_cache(pages, rng)
     for _ in range(pages // 64):
         _timed_ms(cache, _chain(rng, 64))
     gc.collect()
@@ -105,30 +101,6 @@ def quiet_hit_rate(flooded: bool, shares: dict[str, float] | None) -> float:
     return hits / (1000 * 45 * _BLOCK)
 
 
-def step_ms(sequences: int = 256, *, overlaps: bool = False) -> float:
-    """Planning and applying one step of decoding sequences with 1,024-token prompts."""
-    rng, cache = random.Random(0), _cache(40_000)
-    intake, scheduler = (
-        Intake(cache, "bench", 50_000, 8192),
-        Scheduler(cache, SchedulerLimits(8192, sequences), "bench"),
-    )
-    for _ in range(sequences):
-        scheduler.submit(intake.job_for(GenerateRequest(rng.choices(range(50_000), k=1024), 400)))
-    samples, ahead = [], None
-    while scheduler.running or scheduler.waiting:
-        cache.advance(start := time.perf_counter())
-        batch = ahead or scheduler.plan()
-        assert batch is not None
-        ahead = scheduler.plan_ahead(batch) if overlaps else None
-        scheduler.apply(batch, [SpanResult(7 if span.draw else None) for span in batch.step.spans])
-        for job in scheduler.changed:
-            job.update = None
-        scheduler.changed.clear()
-        if [entry.tokens for entry in batch.scheduled] == [1] * sequences:
-            samples.append(1000 * (time.perf_counter() - start))
-    return mean(samples)
-
-
 def main() -> None:
     halves = {"quiet": 0.5, "loud": 0.5}
     report = {
@@ -139,8 +111,6 @@ def main() -> None:
             "flooded": quiet_hit_rate(True, halves),
             "flooded_with_no_shares": quiet_hit_rate(True, None),
         },
-        "step_ms": step_ms(),
-        "overlapped_step_ms": step_ms(overlaps=True),
     }
     print(json.dumps(report, indent=2))
 
