@@ -5,6 +5,7 @@ model's, so a buffer that was replaced instead of refilled gives a wrong answer 
 """
 
 import gc
+import os
 import threading
 from contextlib import contextmanager, nullcontext
 from functools import partial, wraps
@@ -15,9 +16,11 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from actors.distributed.mesh import Mesh
+from actors.worker.samplers.host import HostSampler
 
 FREE_BYTES = 1 << 30
 H100_MULTIPROCESSORS = 132
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 # What makes the host wait for a GPU, because it needs a value or a size.
 WAITING = {"item", "_local_scalar_dense", "is_nonzero", "nonzero", "equal", "masked_select", "_unique2"}
 
@@ -133,3 +136,5 @@ def emulate_cuda(monkeypatch, calls):
     # Ranks capture together, and here they are threads.
     monkeypatch.setattr("actors.backends.cuda.recording.capture_lock", nullcontext())
     monkeypatch.setattr(Mesh, "sum", sum_as_kernel)
+    if not INTERPRETED:  # Beside a GPU, Triton compiles, and takes no tensor of the host's.
+        monkeypatch.setattr("actors.worker.samplers.device.DeviceSampler", lambda size, _: HostSampler(size))
