@@ -186,6 +186,19 @@ def test_logprobs_come_before_every_adjustment(llama):
     assert [value for _, value in entry.top] == pytest.approx(sorted(wanted.tolist())[::-1], abs=1e-4)
 
 
+def test_the_head_is_read_once_for_256_draws_however_large_the_vocabulary(llama, monkeypatch):
+    monkeypatch.setattr("actors.worker.readout._LOGITS_BYTES", 1)
+    with harness_on("cpu", llama, slots=256) as harness:
+        reads, logits = [], harness.runner._shard.logits
+        monkeypatch.setattr(
+            harness.runner._shard, "logits", lambda rows: reads.append(len(rows)) or logits(rows)
+        )
+        new_rows = [NewRow(row, harness.tables(1), GREEDY, [], 0, 5) for row in range(255)]
+        span = Span([1, 2], 0, harness.tables(2), SampleSpec(GREEDY, [1, 2], 2))
+        run(harness, Step([span], decodes=decodes(dict.fromkeys(range(255), 0), new_rows)))
+    assert reads == [256]
+
+
 def test_draws_beyond_one_chunk_of_logits_change_nothing(llama, monkeypatch):
     with harness_on("cpu", llama, tokens_per_block=4) as harness:
         wanted = generate(harness, as_rows=True)
