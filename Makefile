@@ -44,15 +44,13 @@ test-all: install tools
 	+@$(call run-parts,$(EVERYDAY) $(NAMED) others)
 
 # Only these files, since others import Ray. Real weights would need the hub.
-GPU_TESTS := $(patsubst %,tests/model/test_%.py,architectures cuda_backend graphs logits overlap packing rank_processes rows samplers)
-
-GPU_TESTS += tests/model/test_gpu_memory.py tests/model/test_piecewise.py
+GPU_TESTS := architectures cuda_backend gpu_memory graphs logits overlap packing piecewise rank_processes rows samplers
 
 test-gpu: export FLASHINFER_NO_DOWNLOAD = 1
 test-gpu: export HF_HUB_OFFLINE = 1
 test-gpu: install
 	@$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch finds no GPU")'
-	$(BIN)/pytest -m gpu -k 'not real_weights' $(GPU_TESTS) $(patsubst %,tests/model/storage/test_%.py,copies disk)
+	$(BIN)/pytest -m gpu -k 'not real_weights' $(GPU_TESTS:%=tests/model/test_%.py) $(addprefix tests/model/storage/,test_copies.py test_disk.py)
 	$(BIN)/python -m cluster.bench.gpu
 
 lint: install

@@ -60,6 +60,7 @@ class EngineParts:
 
 def open_parts(config: EngineConfig, place: Placement, ranks: ExitStack, stores: ExitStack) -> EngineParts:
     """What closes the ranks goes on `ranks`, and what closes the storage and the connector on `stores`."""
+    last = stores.enter_context(ExitStack())
     connector = load_connector(config.kv_cache.connector) if config.kv_cache.connector else None
     if connector:
         stores.callback(_close_connector, connector)
@@ -78,6 +79,8 @@ def open_parts(config: EngineConfig, place: Placement, ranks: ExitStack, stores:
     memory = runner.allocate(plan)
     storage = TieredStorage(plan, config.kv_cache, runner.fingerprint, runner.device, awake.set, memory)
     stores.callback(storage.close)
+    if layout.on_gpu:  # The storage and the connector share this list, and both outlive their closing.
+        last.callback(storage.pages.clear)
     runner.attach(memory.pages_with_scratch, min(plan.max_batch_size, budget))
     if connector:
         connector.worker.register(

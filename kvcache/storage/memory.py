@@ -45,11 +45,10 @@ class PageMemory:
         copy_on_host(on_host)
 
     def close(self) -> None:
-        """Unpin the host tier, and let go of both."""
+        """Unpin the host tier, and let go of both. Whoever took the device's pages keeps them."""
         while self._pinned:
             torch.cuda.cudart().cudaHostUnregister(self._pinned.pop().data_ptr())
-        for held in self._pages, self.pages_with_scratch, self.device_pages:
-            held.clear()
+        self._pages, self.pages_with_scratch, self.device_pages = {}, [], []
 
     def _allocate(self, plan: MemoryPlan, device: torch.device) -> None:
         for pool in plan.pools:

@@ -11,6 +11,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from actors.backends.batch import ForwardBatch
 from actors.backends.cuda.backend import CudaBackend
@@ -149,7 +150,15 @@ def test_a_missing_gpu_library_or_toolkit_gets_advice(model, monkeypatch):
 
 
 def python_lines(work):
-    """How many lines of Python it runs, FlashInfer's and torch's too, but not the stand-ins'."""
+    """How many lines of Python it runs, FlashInfer's and torch's too, but not the stand-ins'.
+
+    Each of torch's operations adds some, even where a builtin's loop makes the call.
+    """
+
+    class Counted(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            return operation(*args, **kwargs or {})
+
     lines, before = 0, sys.gettrace()
 
     def trace(frame, event, _):
@@ -159,7 +168,8 @@ def python_lines(work):
 
     sys.settrace(trace)
     try:
-        work()
+        with Counted():
+            work()
     finally:
         sys.settrace(before)
     return lines
@@ -177,8 +187,7 @@ def test_planning_a_decode_step_runs_no_python_for_each_row(monkeypatch, graph_r
 
     def lines(rows):
         batch = ForwardBatch.of([Span([1], 34, [[0, 1, 2]] * 2)] * rows, groups, 16, shard or UNSHARDED)
-        ops.plan(batch)
-        return python_lines(lambda: ops.plan(batch))
+        return min(python_lines(lambda: ops.plan(batch)) for _ in range(2))  # The first fills caches.
 
     assert lines(63) < lines(7) + 56
 

@@ -27,7 +27,10 @@ def llama(tmp_path_factory):
 @pytest.mark.parametrize("name", ["llama", "granitemoehybrid"])
 def test_closing_frees_graphs_pages_and_weights_without_the_collector(name, tmp_path, monkeypatch):
     model, calls = tiny_architecture(name, tmp_path), emulate_gpu(monkeypatch)
-    engine = Engine(model, kv_cache={"max_tokens": 256, "host_cache_size": "1MiB"}, **SMALL)
+    shared = {"path": tmp_path / "shared", "max_size": "4MiB"}
+    connector = {"import_path": "kvcache.storage:SharedFolderConnector", "args": shared}
+    cache = {"max_tokens": 256, "host_cache_size": "1MiB", "connector": connector}
+    engine = Engine(model, kv_cache=cache, **SMALL)
     engine.generate([3, 4, 5], max_tokens=3)
     shard, memory = engine._core._parts.runner._shard, engine._core._parts.storage.memory
     held = [graph for each in shard.ops._whole + shard.ops._piecewise for graph in each.recording.graphs]
@@ -48,6 +51,19 @@ def test_closing_frees_graphs_pages_and_weights_without_the_collector(name, tmp_
 
 def first_projection(shard):
     return shard._forward.__self__._branches[0].out
+
+
+def test_a_failed_start_frees_the_pages_too(llama, monkeypatch):
+    def fail(runner, *_):
+        watched.append(weakref.ref(runner._shard._pages[0].untyped_storage()))
+        raise RuntimeError("planted")
+
+    watched = []
+    emulate_gpu(monkeypatch)
+    monkeypatch.setattr("actors.engine.startup._time_steps", fail)
+    with pytest.raises(RuntimeError, match="planted") as failure:
+        Engine(llama, kv_cache={"max_tokens": 256, "host_cache_size": 0}, **SMALL)
+    assert failure.traceback and watched[0]() is None  # Though its frames are still held.
 
 
 def test_closing_does_not_wait_for_a_stuck_gpu(llama):
