@@ -110,7 +110,7 @@ class PageStore:
         self._lift(page)
 
     def end_transfer(self, page: Page) -> None:
-        assert page.state in (PageState.COPYING, PageState.MOVING)
+        assert page.busy
         page.busy = None
         self.settle(page)
 

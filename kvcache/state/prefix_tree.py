@@ -145,7 +145,7 @@ class PrefixTree:
         while old != new and (page := self.pages.get(parent)):
             current = (page.effective, page.reach)
             if new <= current:
-                if old != current:
+                if old != current or current == (page.priority, self._reach):
                     return
                 new = self._weigh(page, at_most=current)
             old = self._offer(page)

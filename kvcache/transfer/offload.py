@@ -61,11 +61,13 @@ class Offloader:
                 self._plan(eviction, pool, victims, early)
         if eviction is None:
             return
+        if not eviction.moves:
+            self._drop(eviction.drops)
+            for page, _ in eviction.drops:
+                self._store.end_transfer(page)
+            return
         for page in eviction.pages:
             self._store.pool(page, eviction.tier).leaving += 1
-        if not eviction.moves:
-            self._end(eviction, set())
-            return
         self._tracker.start(eviction.moves, lambda failed: self._end(eviction, failed))
         self._back_up_ancestors([move.page for move in eviction.moves if move.target is Tier.DISK])
 
@@ -175,17 +177,21 @@ class Offloader:
                 self._add_file(page, slot)
             if not wanted_here:
                 store.move(page, target, slot if target is Tier.HOST else NO_SLOT)
-        for page, stamp in () if failed else eviction.drops:
-            if page.locks or page.stamp != stamp:
-                continue
-            if page.disk_slot != NO_SLOT:
-                store.move(page, Tier.DISK)
-            elif not page.refs:
-                self._tracker.counters["drops"] += 1
-                store.forget(page)
+        if not failed:
+            self._drop(eviction.drops)
         for page in eviction.pages:
             store.pool(page, eviction.tier).leaving -= 1
             store.end_transfer(page)
+
+    def _drop(self, drops: list[tuple[Page, int]]) -> None:
+        for page, stamp in drops:
+            if page.locks or page.stamp != stamp:
+                continue
+            if page.disk_slot != NO_SLOT:
+                self._store.move(page, Tier.DISK)
+            elif not page.refs:
+                self._tracker.counters["drops"] += 1
+                self._store.forget(page)
 
     def _undo(self, page: Page, target: Tier, slot: int) -> None:
         if target is Tier.DISK:
