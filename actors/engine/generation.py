@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Protocol
 
-from actors.engine.grammar import Matcher
 from actors.engine.job import Job
 from actors.engine.sequence import Sequence
 from actors.requests import GenerateRequest, InvalidRequestError, TokenLogprob
@@ -12,6 +12,15 @@ from kvcache import Chain
 
 MOST_ROW_STOPS = 8  # The stop tokens that a row looks for. A job with more looks for them itself.
 _NO_TOKENS: frozenset[int] = frozenset()
+
+
+class Constraint(Protocol):
+    """What decides, token by token, which may come next."""
+
+    allowed: bytes  # As `SampleSpec.allowed`.
+
+    def advance(self, token: int) -> None:
+        """Raises `InvalidRequestError` if it cannot go on."""
 
 
 @dataclass(eq=False)
@@ -26,7 +35,7 @@ class Generation(Job):
         self,
         request: GenerateRequest,
         chain: Chain,
-        matcher: Matcher | None = None,
+        constraint: Constraint | None = None,
         shared: FamilyPrompt | None = None,
     ) -> None:
         self._shared = shared
@@ -35,12 +44,14 @@ class Generation(Job):
         seq = Sequence(chain, tokens, len(request.prompt), request.cache)
         super().__init__(request.cache, [seq])
         self.family = request.family
-        self.matcher = matcher
+        self.constraint = constraint
         self.stop_tokens = request.stop_tokens
         self.limit = len(request.prompt) + request.max_tokens - 1  # The most tokens that it computes.
         self._request = request
         self._reads_tokens = (
-            matcher is not None or request.logprobs is not None or len(request.stop_tokens) > MOST_ROW_STOPS
+            constraint is not None
+            or request.logprobs is not None
+            or len(request.stop_tokens) > MOST_ROW_STOPS
         )
         self._prompt_logprobs: list[TokenLogprob] = []
         if request.prompt_logprobs is not None:
@@ -89,7 +100,7 @@ class Generation(Job):
         made = seq.goal - seq.prompt_tokens
         if start + count == seq.goal and made < request.max_tokens:
             banned = request.stop_tokens if made < request.min_tokens else _NO_TOKENS
-            allowed = self.matcher.allowed if self.matcher else None
+            allowed = self.constraint.allowed if self.constraint else None
             draw = SampleSpec(
                 request.sampling, seq.tokens, seq.prompt_tokens, banned, request.logprobs, allowed
             )
@@ -128,8 +139,8 @@ class Generation(Job):
             update.finish, self.done = "stop", True
         elif self.seqs[0].goal > self.limit:
             update.finish, self.done = "length", True
-        elif self.matcher:
+        elif self.constraint:
             try:
-                self.matcher.advance(token)
+                self.constraint.advance(token)
             except InvalidRequestError as error:
                 self.done, self.error = True, error

@@ -5,8 +5,7 @@ from functools import partial
 from weakref import WeakValueDictionary
 
 from actors.engine.beams import BeamSearch, beams_fit
-from actors.engine.generation import FamilyPrompt, Generation
-from actors.engine.grammar import Matcher
+from actors.engine.generation import Constraint, FamilyPrompt, Generation
 from actors.engine.job import Job
 from actors.engine.scoring import scoring_job
 from actors.requests import BeamRequest, GenerateRequest, InvalidRequestError, Request, ScoreRequest
@@ -26,7 +25,7 @@ class Intake:
         self._max_num_tokens = max_num_tokens
         self._families: WeakValueDictionary[str, FamilyPrompt] = WeakValueDictionary()
 
-    def job_for(self, request: Request, matcher: Matcher | None = None) -> Job:
+    def job_for(self, request: Request, constraint: Constraint | None = None) -> Job:
         if request.cache.salt == "":
             raise InvalidRequestError("cache_salt", "must not be empty")
         try:
@@ -54,9 +53,9 @@ class Intake:
         self._check_length("prompt", len(request.prompt) + len(request.generated))
         self._check_tokens("logit_bias", list(request.sampling.logit_bias))
         if family is None:
-            return Generation(request, chain(request.prompt), matcher)
+            return Generation(request, chain(request.prompt), constraint)
         shared = self._families[family] = shared or FamilyPrompt(chain(request.prompt))
-        return Generation(request, shared.chain.copy(), matcher, shared)
+        return Generation(request, shared.chain.copy(), constraint, shared)
 
     def _check_beams(self, request: BeamRequest) -> None:
         if request.max_tokens < 1:

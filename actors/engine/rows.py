@@ -77,7 +77,7 @@ class Rows:
             seq.lease.begin_run()
             self._row_of[job], self._holders[row] = row, (job, seq.lease)
             self._new.add(row)
-            if job.matcher:
+            if job.constraint:
                 self._guided.add(row)
             stops = list(job.stop_tokens)[:MOST_ROW_STOPS]
             self._stops[row] = stops + [_NO_TOKEN] * (MOST_ROW_STOPS - len(stops))
@@ -149,7 +149,7 @@ class Rows:
 
     def allowed(self, decodes: Decodes) -> Mapping[int, bytes]:
         rows = self._guided.intersection(decodes.rows.tolist()) if self._guided else ()
-        return {row: matcher.allowed for row in rows if (matcher := self._holders[row][0].matcher)}
+        return {row: constraint.allowed for row in rows if (constraint := self._holders[row][0].constraint)}
 
     def land(self, decodes: Decodes, result: StepResult) -> tuple[PlainTokens, list[Job], int]:
         """Take in a step's tokens. Also returns the jobs that have news, and how many tokens were wasted."""
