@@ -137,7 +137,7 @@ class _IngressStreams:
                         case Cancel(stream):
                             self._cancel(stream)
                         case Forget(family):
-                            del self._prompts[family]
+                            self._prompts.pop(family, None)
                     if count % _MESSAGES_AT_ONCE == 0:
                         await asyncio.sleep(0)
         finally:

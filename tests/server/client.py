@@ -131,9 +131,10 @@ class Client:
         body = self.body(tokens, max_tokens, stream=True, stream_options={"include_usage": True}, **fields)
         with self.http.stream("POST", "/v1/completions", json=body) as response:
             assert response.status_code == 200, response.read()
-            for line in response.iter_lines():
-                if line.startswith("data: {"):
-                    yield json.loads(line.removeprefix("data: "))
+            unread = b""
+            for data in response.iter_bytes():  # `iter_lines` would also split a text at U+0085 or U+2028.
+                *lines, unread = (unread + data).split(b"\n")
+                yield from (json.loads(line[6:]) for line in lines if line.startswith(b"data: {"))
 
     def lookup(self, tokens, **fields):
         """The leading blocks that each replica holds."""
