@@ -29,7 +29,7 @@ from cluster.bench.client import BenchError
 from cluster.bench.random_llama import Shape, write_checkpoint
 from cluster.bench.timed_stream import TimedStream, stream_completion
 from cluster.bench.words import WORDS, random_text
-from cluster.local.processes import ServerProcess
+from cluster.local.processes import ServerProcess, StartError
 
 _SHAPE = Shape(
     num_hidden_layers=2,
@@ -166,7 +166,7 @@ def main(*checkouts: str) -> None:
     paths = checkouts or [str(Path(__file__).parents[2])]
     try:
         print(json.dumps([{"checkout": path, **measure(Path(path), Sizes())} for path in paths], indent=2))
-    except BenchError as error:
+    except (BenchError, StartError) as error:
         sys.exit(f"error: {error}")
 
 
