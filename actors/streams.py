@@ -90,10 +90,10 @@ class Mailboxes:
                 runs[stream].append(token)
             for stream, mail in outputs.updates:
                 if mailbox := self._open.get(stream):
-                    if tokens := runs[stream]:
+                    if tokens := runs.get(stream):
                         mailbox.put(Update(tokens))
-                        runs[stream] = []
                     mailbox.put(mail)
+                    runs[stream] = []
         for stream, tokens in runs.items():
             if mailbox := self._open.get(stream):
                 if tokens:

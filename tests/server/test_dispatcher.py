@@ -24,6 +24,7 @@ from actors.serve.meter import Totals
 from actors.serve.peers import PeerFetch, Peers
 from actors.serve.replica import ReplicaInfo
 from actors.serve.streaming import Start, StreamServer
+from actors.serve.tracing import REQUEST_ID, log_request_ids
 from actors.streams import Outputs
 from cluster.config import ClusterConfig
 from cluster.ingress.dispatcher import Dispatcher
@@ -320,14 +321,17 @@ async def test_a_step_is_one_message_and_a_slow_reader_holds_up_nobody(config, w
     assert 200 <= len(steps) <= 400 and max(len(step.streams) for step in steps) >= 16
 
 
-async def test_a_request_that_breaks_its_start_fails_alone(config, wire):
+async def test_a_request_that_breaks_its_start_fails_alone(config, wire, caplog):
     async with dispatching(config, wire, ["a"]) as dispatcher:
         bystander = asyncio.create_task(answer(dispatcher, [5], 500))
         await until(lambda: wire.totals.generation_tokens)
         wire.faults["a"] = KeyError()
+        log_request_ids()
+        REQUEST_ID.set("mine")
         with pytest.raises(RequestFailedError, match="KeyError"):
             await answer(dispatcher, [5])
         assert (len((await bystander)[0]), wire.calls) == (500, ["a", "a"])
+    assert [line.split()[0] for line in caplog.messages] == ["[mine]"] * 2
 
 
 async def test_a_request_goes_only_where_it_fits(config, wire):

@@ -184,3 +184,19 @@ async def test_a_client_that_never_reads_its_stream_is_dropped_and_its_work_ends
         await connect(request(max_tokens=20_001, n=16, logprobs=0, stream=True))
         await until(lambda: "stopped reading" in caplog.text)
         await until(lambda: not connect.open and not service.open_streams)
+
+
+async def test_a_stream_waits_for_a_client_that_pauses_and_loses_nothing(serving):
+    async with serving(service := Scripted([70] * 5000)) as connect:
+        peer = await connect()
+        await until(lambda: connect.open)
+        (connection,) = connect.open
+        connection.transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+        peer.writer.write(request(max_tokens=5000, stream=True))
+        await until(lambda: connection.flow.write_paused)
+        await asyncio.sleep(0.5)
+        assert service.open_streams == 1 and connection.transport.get_write_buffer_size() < 2**17
+        reply = b""
+        while b"[DONE]" not in reply[-20:]:
+            reply += await peer.reader.read(2**20)
+        assert reply.count(b'"text":"d"') == 5000
