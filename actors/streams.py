@@ -100,6 +100,6 @@ class Mailboxes:
                     mailbox.put(Update(tokens))
                 mailbox.notify()
 
-    def fail(self, error: Callable[[], Exception]) -> None:
-        """End every open stream, each with an error of its own."""
-        self.deliver(Outputs(updates=[(stream, error()) for stream in self._open]))
+    def fail(self, error: Callable[[int], Exception]) -> None:
+        """End every open stream, each with the error for its number."""
+        self.deliver(Outputs(updates=[(stream, error(stream)) for stream in self._open]))

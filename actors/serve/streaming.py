@@ -52,6 +52,12 @@ class Forget(NamedTuple):
     family: str
 
 
+class Accepted(NamedTuple):
+    """The replica has read the requests up to this one. Only those can be what kills it."""
+
+    stream: int
+
+
 class StreamServer:
     """Serves the streams of every ingress. Make and use it on one event loop."""
 
@@ -130,7 +136,10 @@ class _IngressStreams:
     async def serve(self) -> None:
         try:
             while True:
-                for count, message in enumerate(await self._link.receive(), 1):
+                messages = await self._link.receive()
+                if started := [message.stream for message in messages if isinstance(message, Start)]:
+                    self._link.send(Accepted(started[-1]))
+                for count, message in enumerate(messages, 1):
                     match message:
                         case Start():
                             self._start(*message)

@@ -169,7 +169,7 @@ class Dispatcher:
                 if not (isinstance(request, BeamRequest) and error.field == "n"):
                     raise
                 refusals[member.name] = error  # Another replica's cache may hold that many beams.
-            except ConnectionRefusedError:  # The request was never sent.
+            except ConnectionRefusedError:  # The replica never read the request.
                 member.doubt()
                 retries += 1
             except (UnavailableError, ConnectionError) as error:

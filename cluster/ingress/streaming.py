@@ -10,7 +10,7 @@ from actors.requests import GenerateRequest, Request, Shortcut, Update
 from actors.serve.link import Link
 from actors.serve.meter import Ticket
 from actors.serve.peers import PeerFetch
-from actors.serve.streaming import Cancel, Forget, Start
+from actors.serve.streaming import Accepted, Cancel, Forget, Start
 from actors.streams import Mailboxes
 
 
@@ -20,6 +20,7 @@ class ReplicaStreams:
     def __init__(self, link: Link, heard: Callable[[], None]) -> None:
         self._link = link
         self._mailboxes = Mailboxes()
+        self._accepted = -1  # The last stream that the replica has read. They are sent in order.
         self._families: Counter[str] = Counter()  # The open streams of those whose prompt the replica has.
         self._lanes: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)  # By tenant.
         self._reading = asyncio.create_task(self._read(heard))
@@ -34,13 +35,13 @@ class ReplicaStreams:
         return self._reading.done()
 
     def close(self) -> None:
-        """The open streams raise ConnectionResetError, after what they have received."""
+        """The open streams raise a ConnectionError, after what they have received."""
         self._link.close()
 
     async def stream(
         self, request: Request, fetch: PeerFetch | None, ticket: Ticket, shortcut: Shortcut | None
     ) -> AsyncGenerator[Update, None]:
-        """A request that was never sent raises ConnectionRefusedError. Closing the stream cancels it."""
+        """A request that the replica never read raises ConnectionRefusedError. Closing cancels it."""
         # While the replica is behind, tenants take turns, so that a burst waits behind nothing but itself.
         async with self._lanes[request.cache.tenant]:
             with suppress(OSError):
@@ -76,8 +77,18 @@ class ReplicaStreams:
         try:
             with suppress(OSError):
                 while True:
-                    self._mailboxes.deliver(*await self._link.receive())
+                    steps = []
+                    for message in await self._link.receive():
+                        if isinstance(message, Accepted):
+                            self._accepted = message.stream
+                        else:
+                            steps.append(message)
+                    self._mailboxes.deliver(*steps)
                     heard()
         finally:
             self._link.close()
-            self._mailboxes.fail(lambda: ConnectionResetError("the link to the replica has closed"))
+            self._mailboxes.fail(self._error_for)
+
+    def _error_for(self, stream: int) -> ConnectionError:
+        kind = ConnectionResetError if stream <= self._accepted else ConnectionRefusedError
+        return kind("the link to the replica has closed")

@@ -274,6 +274,27 @@ async def test_a_stream_whose_link_breaks_goes_on_over_a_new_one(config, wire, e
     assert (wire.calls, wire.totals.outcomes["closed"], wire.totals.failovers) == (["a", "a"], 1, 1)
 
 
+async def test_a_replica_that_dies_before_it_reads_a_request_is_not_held_against_it(config, wire):
+    async with dispatching(config.model_copy(update={"max_failovers": 0}), wire) as dispatcher:
+        (link,) = wire.links("a")
+        link._writer.transport.pause_reading()
+        asking = asyncio.create_task(answer(dispatcher, [5]))
+        await until(lambda: dispatcher._replica_set.members["a"].streams.open)
+        link.close()
+        assert ((await asking)[1].replica, wire.calls) == ("b", ["b"])
+
+
+async def test_a_replica_that_dies_after_it_reads_a_request_is_held_against_it(config, wire):
+    wire.pause_s = 60
+    async with dispatching(config.model_copy(update={"max_failovers": 0}), wire) as dispatcher:
+        asking = asyncio.create_task(answer(dispatcher, [5]))
+        await until(lambda: wire.calls)
+        (link,) = wire.links("a")
+        link.close()
+        with pytest.raises(UnavailableError, match="1 replica"):
+            await asking
+
+
 async def test_a_replica_whose_port_cannot_be_reached_is_left_out(dispatcher, wire, caplog):
     await wire.servers["a"].drain(0)
     assert {(await answer(dispatcher, [5]))[1].replica for _ in range(4)} == {"b"}
