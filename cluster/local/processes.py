@@ -1,5 +1,6 @@
 """A server and a Redis as child processes on loopback, for the soak and the tests."""
 
+import random
 import re
 import shutil
 import signal
@@ -17,6 +18,7 @@ import redis
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 _POLL_S = 0.1
+_PORTS = range(20_000, 32_768)  # Above those of Ray's workers.
 
 
 class StartError(RuntimeError):
@@ -41,8 +43,11 @@ def is_alive(process: psutil.Process) -> bool:
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
+    """From below the ports that the system hands out, or a connection could take it before it is bound."""
+    for port in random.SystemRandom().sample(_PORTS, 100):
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise OSError("no port is free")
 
 
 class ServerProcess:
