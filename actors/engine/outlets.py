@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import count
+from typing import ClassVar
+from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +17,7 @@ from actors.streams import Outputs
 
 _STREAM_BITS = 40  # A job's id is its outlet's number above its stream's.
 _STREAM_MASK = (1 << _STREAM_BITS) - 1
+_OUTLET_NUMBERS = 1 << (63 - _STREAM_BITS)  # An id is an int64, so they come round again.
 
 
 class Outlet:
@@ -24,9 +27,12 @@ class Outlet:
     """
 
     _numbers = count()
+    _living: ClassVar[WeakValueDictionary[int, "Outlet"]] = WeakValueDictionary()
 
     def __init__(self, deliver: Callable[[Outputs], None]) -> None:
-        self.number = next(self._numbers)
+        numbers = (number % _OUTLET_NUMBERS for number in self._numbers)
+        self.number = next(number for number in numbers if number not in self._living)
+        self._living[self.number] = self
         self._deliver = deliver
         self._loop = asyncio.get_running_loop()
 
