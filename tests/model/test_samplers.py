@@ -155,6 +155,15 @@ def test_256_rows_with_top_p_over_a_large_vocabulary():
     assert_draws_the_twins_tokens("cuda", logits, draws)
 
 
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_sampler_works_on_another_gpu_than_its_threads():
+    logits, device = random_logits(8), torch.device("cuda", 1)
+    draws = [SampleSpec(Sampling(seed=seed), [0], 1) for seed in range(8)]
+    tokens = DeviceSampler(VOCAB_SIZE, device).draw_spans(logits.to(device), draws)
+    assert tokens.tolist() == draw_tokens(logits.numpy(), draws).tolist()
+
+
 def test_the_kernel_compiles_for_sm_90_and_only_once(tmp_path):
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     output = subprocess.check_output([sys.executable, "-m", "tests.model.triton_compiling"], env=environment)

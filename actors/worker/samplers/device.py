@@ -60,18 +60,19 @@ class DeviceSampler:
             draws[masked, 2] = range(len(masked))
             masks = self._masks([allowed[row] for row in rows[masked].tolist()])
         tokens = logits.new_empty(len(rows), dtype=torch.int32)
-        kernel.draw_tokens[(len(rows),)](
-            tokens,
-            logits,
-            upload(draws, self._device),
-            masks,
-            self._floats,
-            self._integers,
-            self._counts,
-            VOCAB=self._vocab_size,
-            BLOCK=min(kernel.MOST_BLOCK, 1 << (self._vocab_size - 1).bit_length()),
-            **kernel.OPTIONS,
-        )
+        with torch.cuda.device_of(logits):  # Triton launches on the thread's GPU, whatever it is given.
+            kernel.draw_tokens[(len(rows),)](
+                tokens,
+                logits,
+                upload(draws, self._device),
+                masks,
+                self._floats,
+                self._integers,
+                self._counts,
+                VOCAB=self._vocab_size,
+                BLOCK=min(kernel.MOST_BLOCK, 1 << (self._vocab_size - 1).bit_length()),
+                **kernel.OPTIONS,
+            )
         return tokens
 
     def draw_spans(self, logits: Tensor, draws: Sequence[SampleSpec]) -> Tensor:
