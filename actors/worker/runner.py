@@ -74,7 +74,9 @@ class ModelRunner:
             raise
 
     def close(self) -> None:
-        self._shard.close()  # First, since NCCL's groups would wait for the graphs.
+        if self.layout.on_gpu and hasattr(self, "_batch"):
+            del self._batch, self._readout  # They hold the sampler's counts.
+        self._shard.close()  # Before the ranks, since NCCL's groups would wait for the graphs.
         if self.executor:
             self.executor.close()
 

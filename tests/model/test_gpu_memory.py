@@ -36,6 +36,7 @@ def test_closing_frees_graphs_pages_and_weights_without_the_collector(name, tmp_
     held = [graph for each in shard.ops._whole + shard.ops._piecewise for graph in each.recording.graphs]
     held += [pages.untyped_storage() for pages in memory._pages.values()]
     held += [matrix.weight.untyped_storage() for matrix in (shard.head.matrix, first_projection(shard))]
+    held.append(engine._core._parts.runner._batch._sampler)
     watched = list(map(weakref.ref, held))
     del held
     alive = []
