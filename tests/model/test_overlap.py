@@ -1,16 +1,18 @@
 """An engine that plans a step while the last one computes gives the answers of one that does not."""
 
 import asyncio
+import re
 from contextlib import aclosing, closing
+from dataclasses import replace
 
 import pytest
 import torch
 
 from actors.config import EngineConfig
 from actors.engine.core import EngineCore
-from actors.requests import BeamRequest, GenerateRequest, RequestFailedError, Sampling, ScoreRequest
+from actors.requests import BeamRequest, GenerateRequest, Grammar, RequestFailedError, Sampling, ScoreRequest
 from tests.model.backends import GPU, TINY_TOLERANCE
-from tests.model.checkpoints import reference_logits, tiny_architecture
+from tests.model.checkpoints import END_TOKEN, VOCAB_SIZE, reference_logits, tiny_architecture, tiny_tokenizer
 from tests.model.flashinfer_stand_in import emulate_gpu
 from tests.model.harness import random_tokens
 
@@ -72,6 +74,40 @@ async def test_every_kind_of_request_gets_the_same_bits_on_the_cpu(model, monkey
             answers[overlaps] = await asyncio.gather(*(answer(engine, request) for request in requests))
         assert any(ahead) == bool(overlaps)
     assert answers[True] == answers[None]
+
+
+@pytest.mark.parametrize("backend", ["cpu", "emulated-cuda", GPU])
+async def test_a_grammar_and_a_penalty_run_ahead_and_keep_their_tokens(model, monkeypatch, backend):
+    """Neighbouring positions allow different tokens, so a mask that is a step old shows."""
+    if backend == "emulated-cuda":
+        emulate_gpu(monkeypatch)
+    pattern = "([a-f][0-9]){5}"
+    grammar = Grammar(f"start: /{pattern}/", "response_format")
+    requests = [
+        GenerateRequest([5, 6], 30, stop_tokens=frozenset([END_TOKEN]), grammar=grammar),
+        GenerateRequest(random_tokens(6), 12, Sampling(0, presence_penalty=-2, frequency_penalty=1)),
+    ]
+    name, dtype = ("cpu", "auto") if backend == "cpu" else ("cuda", "float16")
+    answers = {False: [], True: []}
+    for overlaps, texts in answers.items():
+        engine, ahead = start(model, name, monkeypatch, overlap_steps=overlaps, dtype=dtype)
+        with closing(engine):
+            for request in requests:
+                ahead.clear()
+                texts.append((await answer(engine, request))["tokens"])
+                assert (sum(ahead) >= len(texts[-1]) - 1) == overlaps
+            if backend == "cpu":  # Only there do the logits not depend on the batch.
+                moved = [replace(r, generated=tuple(t[:3])) for r, t in zip(requests, texts, strict=True)]
+                together = await asyncio.gather(*(answer(engine, r) for r in requests + moved))
+                assert [each["tokens"] for each in together] == texts + [text[3:] for text in texts]
+    guided, penalised = answers[True]
+    assert answers[True] == answers[False]
+    assert re.fullmatch(pattern, tiny_tokenizer().decode(guided[:-1]))
+    tokens, counts = [*requests[1].prompt, *penalised], torch.zeros(VOCAB_SIZE)
+    for logits, token in zip(reference_logits(model, tokens)[5:-1], penalised, strict=True):
+        scores = logits + 2 * (counts > 0) - counts
+        assert scores[token] >= scores.max() - 2 * TINY_TOLERANCE[backend]
+        counts[token] += 1
 
 
 @pytest.mark.parametrize("backend", ["emulated-cuda", GPU])
