@@ -23,7 +23,7 @@ _ROOT = namespace_key("bench")
 _TOP = KvCacheRetentionConfig(token_range_retention_configs=(TokenRangeRetentionConfig(priority=100),))
 
 
-def _cache(pages: int, shares: dict[str, float] | None = None) -> KvCacheManager:
+def empty_cache(pages: int, shares: dict[str, float] | None = None) -> KvCacheManager:
     config = KvCacheConfig(max_tokens=pages * _BLOCK)
     return KvCacheManager(
         plan_memory([LayerGroup("full", 1)], config, largest_batch_size=256), config, shares=shares
@@ -54,7 +54,7 @@ def _timed_ms(cache: KvCacheManager, chain: Chain) -> float:
 
 
 def filled_cache(pages: int, rng: random.Random) -> KvCacheManager:
-    cache = _cache(pages)
+    cache = empty_cache(pages)
     for _ in range(pages // 64):
         _timed_ms(cache, _chain(rng, 64))
     return cache
@@ -89,7 +89,7 @@ def bytes_per_page(pages: int) -> float:
 def quiet_hit_rate(flooded: bool, shares: dict[str, float] | None) -> float:
     """A tenant whose prompts fill 45% of the cache, beside one that floods it at priority 100."""
     rng, picks = random.Random(0), random.Random(1)
-    cache = _cache(10_000, shares)
+    cache = empty_cache(10_000, shares)
     prompts = [_chain(rng, 45, namespace_key("bench", "quiet")) for _ in range(100)]
     hits = 0
     for turn in range(1000):

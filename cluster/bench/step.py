@@ -15,7 +15,7 @@ from actors.worker.batch_builder import BatchBuilder
 from actors.worker.persistent_batch import PersistentBatch
 from actors.worker.results import PendingResult
 from actors.worker.samplers.host import HostSampler
-from cluster.bench.cache import filled_cache
+from cluster.bench.cache import empty_cache, filled_cache
 
 _VOCAB = 128_256
 _BUDGET = 8192
@@ -23,12 +23,12 @@ _STEPS = 512
 
 
 class _Host:
-    """The engine's loop, less the model. Its cache is full, so every new block evicts a page."""
+    """The engine's loop, less the model. In a `full` cache every new block evicts a page."""
 
-    def __init__(self, sequences: int, context: int, *, rows: bool) -> None:
+    def __init__(self, sequences: int, context: int, *, rows: bool, full: bool) -> None:
         self._rng = random.Random(0)
         pages = 2 * sequences * context // 16
-        self._cache = cache = filled_cache(pages, self._rng)
+        self._cache = cache = filled_cache(pages, self._rng) if full else empty_cache(pages)
         self._intake = Intake(cache, "bench", _VOCAB, _BUDGET)
         self.scheduler = Scheduler(cache, SchedulerLimits(_BUDGET, sequences, rows=rows), "bench")
         groups = GroupSpecs(AttentionSpec(layers=32, query_heads=32, kv_heads=8, head_dim=128, scale=1.0))
@@ -69,9 +69,11 @@ class _Host:
 
 
 @torch.inference_mode()
-def step_ms(sampling: Sampling, *, rows: bool = True, sequences: int = 256, context: int = 2048) -> float:
+def step_ms(
+    sampling: Sampling, *, rows: bool = True, full: bool = True, sequences: int = 256, context: int = 2048
+) -> float:
     """The mean over consecutive steps, in the thread's own time, with the garbage collector on."""
-    host = _Host(sequences, context, rows=rows)
+    host = _Host(sequences, context, rows=rows, full=full)
     for _ in range(sequences):
         host.submit(context, sampling)
     while host.step().tokens != sequences or host.scheduler.waiting:
@@ -85,6 +87,7 @@ def step_ms(sampling: Sampling, *, rows: bool = True, sequences: int = 256, cont
 def main() -> None:
     report = {
         "step_ms": step_ms(Sampling()),
+        "step_with_room_ms": step_ms(Sampling(), full=False),
         "penalised_step_ms": step_ms(Sampling(repetition_penalty=1.1)),
         "slow_twin_step_ms": step_ms(Sampling(), rows=False),
     }

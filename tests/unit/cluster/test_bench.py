@@ -6,8 +6,10 @@ from random import Random
 import httpx
 import pytest
 
+from actors.requests import Sampling
 from cluster.bench.client import BenchError, Client, NotOfferedError
 from cluster.bench.compare import as_table, summarise
+from cluster.bench.step import step_ms
 from cluster.bench.workloads import WORKLOADS
 
 
@@ -69,3 +71,8 @@ def test_a_ratio_above_one_beats_the_best_peer_in_any_unit():
     table = as_table({"runs": 3, "servers": [{"url": name} for name in "abcd"], "workloads": rows})
     cells = [next(column.cells) for column in table.columns]
     assert (cells[2], cells[4], cells[6]) == ("20.0 (10.0 to 90.0)", "not offered", "0.25")
+
+
+def test_a_step_of_rows_costs_the_host_less_than_half_of_what_spans_do():
+    rows, spans = (step_ms(Sampling(), rows=each, sequences=128, context=640) for each in (True, False))
+    assert 0 < 2 * rows < spans
