@@ -15,6 +15,7 @@ from actors.frontend.options import GenerateOptions, NamespaceOptions
 from actors.frontend.prompts import Encoder, ManyTexts, PromptOrChat, Text
 from actors.frontend.replies import CachedBlock, Chunk, Reply, Scores
 from actors.frontend.scoring import Scoring, score
+from actors.frontend.settings import ChatSettings
 from actors.frontend.tokenizer import Tokenizer
 from actors.requests import InvalidRequestError
 from kvcache.keys import Chain, Key, namespace_key
@@ -46,9 +47,12 @@ class Engine:
 
     def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **settings: Any) -> None:
         """Load a hub name or a folder. `settings` are those of an engine in the configuration file."""
+        chat = ChatSettings(
+            **{name: settings.pop(name) for name in ChatSettings.model_fields if name in settings}
+        )
         self._core = EngineCore(EngineConfig(model=os.fspath(model), **settings))
         try:
-            self._encoder = Encoder(Tokenizer.load(self._core.checkpoint.path), self._core.info)
+            self._encoder = Encoder(Tokenizer.load(self._core.checkpoint.path, chat), self._core.info)
         except BaseException:
             self._core.close()
             raise

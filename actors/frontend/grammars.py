@@ -4,15 +4,13 @@ import json
 from typing import Any
 
 from actors.frontend.options import ResponseFormat
+from actors.frontend.schemas import json_expression
 from actors.frontend.shape import THINK_CLOSE, THINK_OPEN, ReplyShape
 from actors.frontend.tokenizer import Tokenizer
 from actors.frontend.tools import CALL_CLOSE, CALL_OPEN, NO_PARAMETERS, Function
 from actors.requests import Grammar, InvalidRequestError
 
 _MAX_CHARS = 2**19
-# With free white space, a model that wants to say something else says spaces until it runs out of tokens.
-_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-_BEST_EFFORT = {"lenient": True, "coerce_one_of": True}
 _TERMINALS = [r"TEXT: /(?s:.*)/", r"PROSE: /\s*[^{\s](?s:.*)/", r"GAP: /[ \n]{1,2}/"]
 
 
@@ -74,8 +72,7 @@ class _Rules:
         return f"TEXT | {self._text_up_to('preamble', CALL_OPEN)} bodies"
 
     def _json(self, rule: str, schema: dict[str, Any], *, strict: bool = True) -> str:
-        options = _ONE_LINE if strict else _ONE_LINE | _BEST_EFFORT
-        self._lines.append(f"{rule}: %json {json.dumps(schema | {'x-guidance': options})}")
+        self._lines.append(f"{rule}: {json_expression(schema, rule, strict=strict)}")
         return rule
 
     def _text_up_to(self, rule: str, tag: str) -> str:

@@ -5,9 +5,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, PlainValidator, field_validator, model_validator
 
 from actors.frontend.options import CacheBreakpoint, CacheControl, Lenient, Options
-from actors.frontend.shape import THINK_CLOSE, THINK_OPEN, ReplyShape
 from actors.frontend.tokenizer import Tokenizer
-from actors.frontend.tools import CALL_OPEN, PastCall, Tool, ToolChoice, spelled_out
+from actors.frontend.tools import PastCall, Tool, ToolChoice, spelled_out
 from actors.requests import InvalidRequestError
 
 _MAX_ARGUMENT_VALUES = 2**18  # They are JSON within JSON, which the limits on a body do not see.
@@ -139,22 +138,3 @@ class Chat(Options):
             continue_final_message=self.continue_final_message,
             variables=effort | self.chat_template_kwargs,
         )
-
-    def shape(self, tokenizer: Tokenizer, rendered: str) -> ReplyShape:
-        choice, template = self.tool_choice, tokenizer.tool_template or CALL_OPEN
-        functions = [] if choice.mode == "none" else [tool.function for tool in self.tools]
-        return ReplyShape(
-            thinking=self._thinking(tokenizer, rendered.rstrip()),
-            tools=tuple(each for each in functions if choice.names is None or each.name in choice.names),
-            must_call=choice.mode == "required",
-            one_call=choice.once or not self.parallel_tool_calls,
-            bare_calls=CALL_OPEN not in template and '"parameters"' in template,
-            continued=self.continue_final_message,
-        )
-
-    def _thinking(self, tokenizer: Tokenizer, rendered: str) -> Literal["never", "possible", "begun"]:
-        if THINK_CLOSE not in (tokenizer.chat_template or "") and THINK_CLOSE not in tokenizer.added_tokens:
-            return "never"
-        if rendered.endswith(THINK_OPEN):
-            return "begun"
-        return "never" if rendered.endswith(THINK_CLOSE) or self.continue_final_message else "possible"

@@ -147,6 +147,7 @@ class GenerateOptions(CacheOptions):
 
     max_tokens: int | None = Field(default=None, ge=0)
     min_tokens: int = Field(default=0, ge=0)
+    thinking_token_budget: int | None = Field(default=None, ge=0)
     n: int = Field(default=1, ge=1)
     temperature: float | None = Field(default=None, ge=0, le=100)
     top_k: int | None = Field(default=None, ge=-1)

@@ -12,7 +12,7 @@ from actors.frontend.allowance import TOKEN_BYTES, Allowance
 from actors.frontend.markers import place_markers
 from actors.frontend.messages import Chat, Message
 from actors.frontend.options import check_tokens
-from actors.frontend.shape import ReplyShape
+from actors.frontend.shape import ReplyShape, reply_shape
 from actors.frontend.tokenizer import Tokenizer
 from actors.requests import InvalidRequestError, ModelInfo
 from actors.threads import checkpoint
@@ -143,7 +143,7 @@ class Encoder:
         self.allowance.hold(sys.getsizeof(text))
         with self._tokenizing(len(text)):
             marks = place_markers(chat, self.tokenizer, text, prompt.tokens)
-        return prompt._replace(shape=chat.shape(self.tokenizer, text), marks=marks)
+        return prompt._replace(shape=reply_shape(chat, self.tokenizer, text), marks=marks)
 
     def too_long(self, field: str, size: str) -> InvalidRequestError:
         return InvalidRequestError(

@@ -21,6 +21,7 @@ class Usage:
     completion_tokens: int
     kv_cache: CacheReport
     written_tokens: dict[float, int] = field(default_factory=dict)  # For cache markers, by their lifetime.
+    reasoning_tokens: int = 0  # Among `completion_tokens`.
 
     @property
     def cache_write_tokens(self) -> int:

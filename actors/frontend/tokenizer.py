@@ -10,6 +10,7 @@ from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
+from actors.frontend.settings import ChatSettings
 from actors.requests import InvalidRequestError
 from actors.threads import checkpoint
 
@@ -57,7 +58,8 @@ def _checkpoints_in_template() -> Iterator[None]:
 class Tokenizer:
     """Safe to share between threads. Encoding releases the GIL, and belongs off the event loop."""
 
-    def __init__(self, tokenizer: "TokenizersBackend") -> None:
+    def __init__(self, tokenizer: "TokenizersBackend", settings: ChatSettings | None = None) -> None:
+        self.settings = settings or ChatSettings()
         self._templates: Any = tokenizer
         self._backend: Any = tokenizer.backend_tokenizer
         # A tokenizer.json may carry the settings that it was trained with.
@@ -73,13 +75,13 @@ class Tokenizer:
         self._bytes: dict[int, bytes] = {}
 
     @classmethod
-    def load(cls, path: Path) -> "Tokenizer":
+    def load(cls, path: Path, settings: ChatSettings | None = None) -> "Tokenizer":
         from transformers import AutoTokenizer, TokenizersBackend  # Seconds to import.
 
         tokenizer = AutoTokenizer.from_pretrained(path, local_files_only=True, trust_remote_code=False)
         if not isinstance(tokenizer, TokenizersBackend):
             raise ValueError(f"{path} has no tokenizer that the tokenizers library can run")
-        return cls(tokenizer)
+        return cls(tokenizer, settings)
 
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         checkpoint()

@@ -28,11 +28,17 @@ To call one, write:
 ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
 
 
+class InputGrammar(Lenient):
+    syntax: Literal["lark", "regex"]
+    definition: str
+
+
 class Function(Lenient):
     name: ToolName
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool = False
+    input_grammar: InputGrammar | None = None  # Of a custom tool, whose one parameter is the text `input`.
 
 
 class Tool(Lenient):
@@ -41,7 +47,9 @@ class Tool(Lenient):
     cache_control: CacheControl | None = None
 
     def for_template(self) -> dict[str, Any]:
-        function = self.function.model_dump(exclude={"strict", "parameters"}, exclude_none=True)
+        function = self.function.model_dump(
+            exclude={"strict", "parameters", "input_grammar"}, exclude_none=True
+        )
         parameters = self.function.parameters or {"type": "object", "properties": {}}
         return {"type": "function", "function": function | {"parameters": parameters}}
 

@@ -64,7 +64,7 @@ def create_app(
     loopback: bool,
 ) -> FastAPI:
     """Blocks while the tokenizer loads. Raises ValueError if the settings cannot be served."""
-    tokenizer = Tokenizer.load(model_path)
+    tokenizer = Tokenizer.load(model_path, settings)
     reranker = _reranker(tokenizer, settings.rerank)
     served = Served(
         settings.served_model_name or model_name,

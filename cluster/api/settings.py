@@ -2,6 +2,7 @@
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
+from actors.frontend.settings import ChatSettings
 from kvcache.config import Settings, Size
 from kvcache.retention import MAX_PRIORITY, Priority
 
@@ -70,7 +71,7 @@ class Tenant(Settings):
     max_priority: Priority = MAX_PRIORITY
 
 
-class ApiSettings(Settings):
+class ApiSettings(ChatSettings):
     served_model_name: str | None = Field(default=None, min_length=1)
     limits: Limits = Field(default_factory=Limits)
     rerank: RerankSettings = Field(default_factory=RerankSettings)
