@@ -25,6 +25,16 @@ class InvalidRequestError(ValueError):
         return f"{self.field}: {self.reason}"
 
 
+class ContextLengthError(InvalidRequestError):
+    """Clients know it by OpenAI's words, and then shorten the chat or turn to a larger model."""
+
+    def __init__(self, field: str, limit: int, detail: str, tokens: int | None = None) -> None:
+        super().__init__(field, f"This model's maximum context length is {limit} tokens, and {detail}")
+        self.args = (field, limit, detail, tokens)  # For its way from a replica.
+        self.limit = limit
+        self.tokens = tokens  # The prompt's, if they were counted and are too many on their own.
+
+
 class QueueFullError(RuntimeError):
     """Too many requests are waiting. The same request may succeed shortly."""
 

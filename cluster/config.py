@@ -104,6 +104,8 @@ def _plain(node: yaml.Node, keys: _KeyPath, lines: dict[_KeyPath, int]) -> Any:
     if not isinstance(node, yaml.MappingNode):
         if node.tag.endswith(":int") and re.fullmatch(r"0|-?[1-9][0-9]{0,30}", node.value):
             return int(node.value)
+        if keys[:1] == ("chat_template_kwargs",) and node.tag.endswith((":bool", ":float")):
+            return yaml.safe_load(node.value)  # No model parses these, and to a template "false" is true.
         return None if node.tag.endswith(":null") else node.value
     section = {}
     for key, value in node.value:

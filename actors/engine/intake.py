@@ -8,7 +8,14 @@ from actors.engine.beams import BeamSearch, beams_fit
 from actors.engine.generation import Constraint, FamilyPrompt, Generation
 from actors.engine.job import Job
 from actors.engine.scoring import scoring_job
-from actors.requests import BeamRequest, GenerateRequest, InvalidRequestError, Request, ScoreRequest
+from actors.requests import (
+    BeamRequest,
+    ContextLengthError,
+    GenerateRequest,
+    InvalidRequestError,
+    Request,
+    ScoreRequest,
+)
 from kvcache import KvCacheManager
 
 _MOST_LENGTH_PENALTY = 10  # A length to a much higher power overflows.
@@ -86,6 +93,4 @@ class Intake:
 
     def _check_length(self, field: str, tokens: int) -> None:
         if tokens > self._plan.max_seq_len:
-            raise InvalidRequestError(
-                field, f"needs {tokens} tokens; max_seq_len is {self._plan.max_seq_len}"
-            )
+            raise ContextLengthError(field, self._plan.max_seq_len, f"this takes {tokens} tokens")

@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
-from actors.frontend.messages import Chat, Message, TextPart
+from actors.frontend.history import INSTRUCTING_ROLES
+from actors.frontend.messages import Chat, DeferredTool, Message, TextPart
 from actors.frontend.tokenizer import Tokenizer
 
 M = TypeVar("M", bound=BaseModel)
 
 _SENTINEL = "~0f6b1c9e4d7a~"
-_OPENING_ROLES = ("system", "developer")
 
 
 def place_markers(chat: Chat, tokenizer: Tokenizer, text: str, tokens: list[int]) -> dict[int, int]:
@@ -31,7 +31,12 @@ def place_markers(chat: Chat, tokenizer: Tokenizer, text: str, tokens: list[int]
 
 def _variants(chat: Chat) -> Iterator[tuple[int, Chat]]:
     """At most two for a lifetime, however many markers there are."""
-    in_tools = {tool.cache_control.lifetime_s: i for i, tool in enumerate(chat.tools) if tool.cache_control}
+    in_tools: dict[int, int] = {}
+    last_listed = None
+    for index, tool in enumerate(chat.tools):
+        last_listed = last_listed if isinstance(tool, DeferredTool) else index
+        if tool.cache_control and last_listed is not None:
+            in_tools[tool.cache_control.lifetime_s] = last_listed
     in_messages: dict[int, tuple[int, int | None]] = {}
     for index, message in enumerate(chat.messages):
         for place, part in enumerate(message.content or ()):
@@ -43,8 +48,8 @@ def _variants(chat: Chat) -> Iterator[tuple[int, Chat]]:
         messages = list(chat.messages)
         messages[index] = _marked_message(messages[index], part_index)
         yield lifetime_s, _with(chat, messages=messages)
-        if chat.tools and messages[index].role in _OPENING_ROLES:
-            in_tools[lifetime_s] = len(chat.tools) - 1  # A marker covers all tools, wherever they are put.
+        if last_listed is not None and messages[index].role in INSTRUCTING_ROLES:
+            in_tools[lifetime_s] = last_listed  # A marker covers all tools, wherever they are put.
     for lifetime_s, index in in_tools.items():
         tools, function = list(chat.tools), chat.tools[index].function
         parameters = tools[index].for_template()["function"]["parameters"] | {_SENTINEL: 0}

@@ -4,18 +4,17 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PlainValidator, field_validator, model_validator
 
+from actors.frontend.history import fitted
 from actors.frontend.options import CacheBreakpoint, CacheControl, Lenient, Options
+from actors.frontend.settings import RESERVED_VARIABLES
 from actors.frontend.tokenizer import Tokenizer
-from actors.frontend.tools import PastCall, Tool, ToolChoice, spelled_out
+from actors.frontend.tools import PastCall, Tool, ToolChoice
+from actors.frontend.traits import Traits
 from actors.requests import InvalidRequestError
 
 _MAX_ARGUMENT_VALUES = 2**18  # They are JSON within JSON, which the limits on a body do not see.
-# transformers takes a template's variables in the same keywords as its own arguments, such as the template.
-_RESERVED_VARIABLES = frozenset(
-    """add_generation_prompt chat_template continue_final_message conversation conversations documents
-    max_length messages padding return_assistant_tokens_mask return_dict return_tensors
-    sanitize_control_tokens self tokenize tokenizer_kwargs tools truncation""".split()  # noqa: SIM905
-)
+_IMAGE_PARTS = ("image_url", "image", "input_image")
+IMAGE_PLACEHOLDER = "[An image was left out: this model reads only text.]"
 
 
 _ChoiceOfTools = Annotated[
@@ -49,6 +48,12 @@ class TextPart(Lenient):
         return part
 
 
+def _without_image(part: object) -> object:
+    if isinstance(part, dict) and part.get("type") in _IMAGE_PARTS:
+        return part | {"type": "text", "text": IMAGE_PLACEHOLDER}
+    return part
+
+
 class Message(Lenient):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: list[TextPart] | None = Field(default=None, fail_fast=True)
@@ -72,14 +77,22 @@ class Message(Lenient):
                 raise InvalidRequestError(field, "is not supported")
         return message
 
+    @model_validator(mode="before")
+    @classmethod
+    def _without_images_from_tools(cls, message: Any) -> Any:
+        """An agent cannot help what a tool returns, and a refusal would end its run."""
+        match message:
+            case {"role": "tool", "content": list(parts)}:
+                return message | {"content": list(map(_without_image, parts))}
+        return message
+
     @model_validator(mode="after")
     def _has_content(self) -> Self:
         if self.content is None and self.role != "assistant":
             raise InvalidRequestError("content", f"a {self.role} message needs it")
         return self
 
-    def for_template(self, knows_developer: bool) -> dict[str, Any]:
-        role = "system" if self.role == "developer" and not knows_developer else self.role
+    def for_template(self) -> dict[str, Any]:
         content = "\n".join(part.text for part in self.content or ())
         optional = {
             "name": self.name,
@@ -87,7 +100,13 @@ class Message(Lenient):
             "tool_calls": [call.for_template() for call in self.tool_calls],
             "tool_call_id": self.tool_call_id,
         }
-        return {"role": role, "content": content} | {key: value for key, value in optional.items() if value}
+        return {"role": self.role, "content": content} | {
+            key: value for key, value in optional.items() if value
+        }
+
+
+class DeferredTool(Tool):
+    """It may be called, and is not listed in the prompt. A message brings its definition when needed."""
 
 
 class Chat(Options):
@@ -106,7 +125,7 @@ class Chat(Options):
     def _consistent(self) -> Self:
         if self.add_generation_prompt and self.continue_final_message:
             raise InvalidRequestError("continue_final_message", "cannot go with add_generation_prompt")
-        if reserved := _RESERVED_VARIABLES.intersection(self.chat_template_kwargs):
+        if reserved := RESERVED_VARIABLES.intersection(self.chat_template_kwargs):
             raise InvalidRequestError("chat_template_kwargs", f"{min(reserved)} cannot be set here")
         calls = (call.function for message in self.messages for call in message.tool_calls)
         if sum(call.unparsed_values() for call in calls) > _MAX_ARGUMENT_VALUES:
@@ -125,16 +144,24 @@ class Chat(Options):
         return self
 
     def render(self, tokenizer: Tokenizer) -> str:
-        knows_developer = "developer" in (tokenizer.chat_template or "")
-        effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
-        messages = [message.for_template(knows_developer) for message in self.messages]
-        tools = [tool.for_template() for tool in self.tools]
-        if tokenizer.tool_template is None:
-            messages, tools = spelled_out(messages, tools), []
+        tools = [tool.for_template() for tool in self.tools if not isinstance(tool, DeferredTool)]
+        traits = tokenizer.traits(with_tools=bool(tools))
+        messages, tools = fitted([message.for_template() for message in self.messages], tools, traits)
         return tokenizer.render_chat(
             messages,
             tools=tools,
             add_generation_prompt=self.add_generation_prompt is not False and not self.continue_final_message,
             continue_final_message=self.continue_final_message,
-            variables=effort | self.chat_template_kwargs,
+            variables=self._variables(traits),
         )
+
+    def _variables(self, traits: Traits) -> dict[str, Any]:
+        variables: dict[str, Any] = {}
+        if self.reasoning_effort:
+            variables["reasoning_effort"] = traits.effort(self.reasoning_effort)
+        if self.reasoning_effort == "none":
+            variables["enable_thinking"] = False
+        variables |= self.chat_template_kwargs
+        if "enable_thinking" in variables:
+            variables.setdefault(traits.thinking_switch, variables["enable_thinking"])
+        return variables

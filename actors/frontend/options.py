@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
-from actors.requests import InvalidRequestError, ModelInfo, Sampling
+from actors.requests import ContextLengthError, InvalidRequestError, ModelInfo, Sampling
 from kvcache.retention import KvCacheRetentionConfig
 
 _SEEDS = 2**64
@@ -212,11 +212,8 @@ class GenerateOptions(CacheOptions):
             wanted = default or int(info.defaults.get("max_tokens", room))
             budget = min(room, max(wanted, self.min_tokens))
         elif budget > room:
-            raise InvalidRequestError(
-                "max_tokens",
-                f"the maximum context length is {info.max_seq_len} tokens and the prompt has "
-                f"{prompt_tokens}, so at most {room} can follow",
-            )
+            detail = f"the prompt has {prompt_tokens}, so at most {room} can follow"
+            raise ContextLengthError("max_tokens", info.max_seq_len, detail)
         if self.min_tokens > budget:
             raise InvalidRequestError("min_tokens", f"is above the {budget} tokens that may be generated")
         return budget

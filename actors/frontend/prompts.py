@@ -14,7 +14,7 @@ from actors.frontend.messages import Chat, Message
 from actors.frontend.options import check_tokens
 from actors.frontend.shape import ReplyShape, reply_shape
 from actors.frontend.tokenizer import Tokenizer
-from actors.requests import InvalidRequestError, ModelInfo
+from actors.requests import ContextLengthError, InvalidRequestError, ModelInfo
 from actors.threads import checkpoint
 
 Text = str | list[int]  # Text, or its token ids.
@@ -124,7 +124,7 @@ class Encoder:
         if not tokens:
             raise InvalidRequestError(field, "must not be empty")
         if len(tokens) > self.info.max_seq_len:
-            raise self.too_long(field, f"{len(tokens)} tokens")
+            raise self.too_long(field, f"{len(tokens)} tokens", len(tokens))
         return Prompt(tokens, text if isinstance(text, str) else None, field)
 
     def prompts(self, texts: list[Text], *, add_special_tokens: bool = True) -> list[Prompt]:
@@ -145,10 +145,8 @@ class Encoder:
             marks = place_markers(chat, self.tokenizer, text, prompt.tokens)
         return prompt._replace(shape=reply_shape(chat, self.tokenizer, text), marks=marks)
 
-    def too_long(self, field: str, size: str) -> InvalidRequestError:
-        return InvalidRequestError(
-            field, f"the maximum context length is {self.info.max_seq_len} tokens, and this takes {size}"
-        )
+    def too_long(self, field: str, size: str, tokens: int | None = None) -> ContextLengthError:
+        return ContextLengthError(field, self.info.max_seq_len, f"this takes {size}", tokens)
 
 
 class PromptOrChat(Chat):

@@ -10,7 +10,10 @@ from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
+from jinja2 import TemplateSyntaxError
+
 from actors.frontend.settings import ChatSettings
+from actors.frontend.traits import Traits
 from actors.requests import InvalidRequestError
 from actors.threads import checkpoint
 
@@ -73,6 +76,18 @@ class Tokenizer:
         self._anchor = self.encode("a")[-1:]
         self._anchor_chars = len(self.decode(self._anchor))
         self._bytes: dict[int, bytes] = {}
+        self._traits = {tools: Traits(self.render_chat, with_tools=tools) for tools in (False, True)}
+        if self.settings.chat_template:
+            self._check_template()
+
+    def _check_template(self) -> None:
+        question = "Is anybody there?"
+        try:
+            text = self.render_chat([{"role": "user", "content": question}])
+        except InvalidRequestError as error:
+            raise ValueError(f"chat_template: given one user message, {error.reason}") from None
+        if question not in text:
+            raise ValueError("chat_template: given one user message, it does not write its content")
 
     @classmethod
     def load(cls, path: Path, settings: ChatSettings | None = None) -> "Tokenizer":
@@ -169,13 +184,19 @@ class Tokenizer:
 
     @property
     def chat_template(self) -> str | None:
+        if self.settings.chat_template:
+            return self.settings.chat_template
         return self._templates.get_chat_template() if self._templates.chat_template else None
+
+    def traits(self, *, with_tools: bool) -> Traits:
+        return self._traits[with_tools]
 
     @cached_property
     def tool_template(self) -> str | None:
         """The template for a chat with tools, if there is one that has a place for them."""
-        template = self._templates.get_chat_template(tools=[]) if self._templates.chat_template else ""
-        return template if re.search(r"\{[{%][^}]*\btools\b", template) else None
+        if not self.traits(with_tools=True).lists_tools:
+            return None
+        return self.settings.chat_template or self._templates.get_chat_template(tools=[])
 
     def render_chat(
         self,
@@ -187,17 +208,21 @@ class Tokenizer:
         variables: Mapping[str, Any] | None = None,
     ) -> str:
         if self.chat_template is None:
-            raise InvalidRequestError("messages", "this model has no chat template; send a prompt instead")
+            raise InvalidRequestError(
+                "messages", "this model has no chat template; send a prompt, or set chat_template"
+            )
         try:
             with _checkpoints_in_template() if len(messages) > _LONG_CHAT else nullcontext():
                 text: str = self._templates.apply_chat_template(
                     messages,
                     tools=list(tools) or None,
+                    chat_template=self.settings.chat_template,
                     tokenize=False,
                     add_generation_prompt=add_generation_prompt,
                     continue_final_message=continue_final_message,
-                    **(variables or {}),
+                    **{**self.settings.chat_template_kwargs, **(variables or {})},
                 )
         except Exception as error:  # A template is a program, and odd input can make it raise anything.
-            raise InvalidRequestError("messages", f"the chat template refused them: {error}") from None
+            cause = f"line {error.lineno}: {error}" if isinstance(error, TemplateSyntaxError) else error
+            raise InvalidRequestError("messages", f"the chat template refused them: {cause}") from None
         return text

@@ -54,6 +54,24 @@ def cached(model: str, revision: str | None = None) -> Path | None:
     return folder if has_vocabulary and (folder / "tokenizer_config.json").exists() else None
 
 
+def complete(model: str, folder: Path) -> None:
+    """Fetch small files that a cached commit may lack, since it would load without them and answer wrongly.
+
+    The hub's client keeps each commit's list of files, so it asks only once about those that do not exist.
+    """
+    has_template = (folder / "chat_template.jinja").exists() or (
+        b'"chat_template"' in (folder / "tokenizer_config.json").read_bytes()
+    )
+    if has_template and all(
+        (folder / name).exists() for name in ("generation_config.json", "tokenizer.json")
+    ):
+        return
+    try:
+        download(model, revision=folder.name)
+    except ModelError as error:
+        logger.warning("Going on with the cached files, which may not be all: %s", error)
+
+
 def download(model: str, files: Sequence[str] | None = None, revision: str | None = None) -> Path:
     """Fetch files with a progress bar, and return their folder. With none named, all but the weights."""
     name = f"{model} at revision {revision}" if revision else model

@@ -42,6 +42,8 @@ def _from_hub(model: str, revision: str | None, weights: bool, retry: bool) -> C
     folder = None if retry else hub.cached(model, revision)  # A failed try may have fetched only some files.
     if folder is None or (weights and Checkpoint(model, folder).missing_weights()):
         folder = hub.download(model, revision=revision)
+    else:
+        hub.complete(model, folder)
     checkpoint = Checkpoint(model, folder)
     checkpoint.check_supported()
     if weights and (missing := checkpoint.missing_weights()):

@@ -76,6 +76,7 @@ def create_app(
         Capacity.for_purges(len(settings.tenants)),
         Keyring(settings.tenants),
         PublicPrefixes(settings.public_prefixes, tokenizer),
+        aliases=tuple(settings.model_aliases),
     )
 
     # The interactive documentation pages would load their scripts from the internet.

@@ -66,9 +66,10 @@ class Served:
     purge_capacity: Capacity
     keyring: Keyring
     public_prefixes: PublicPrefixes
+    aliases: tuple[str, ...] = field(default=(), kw_only=True)
 
     def check_name(self, name: str | None) -> None:
-        if name and name != self.name:
+        if name and name != self.name and name not in self.aliases:
             message = f"model: {name[:200]!r} does not exist; this server has {self.name!r}"
             raise ApiError(404, message, "model", "model_not_found")
 

@@ -7,7 +7,13 @@ from typing import Any
 
 from starlette.responses import Response
 
-from actors.requests import InvalidRequestError, QueueFullError, RequestFailedError, UnavailableError
+from actors.requests import (
+    ContextLengthError,
+    InvalidRequestError,
+    QueueFullError,
+    RequestFailedError,
+    UnavailableError,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +41,8 @@ class ApiError(Exception):
         match error:
             case ApiError():
                 return error
+            case ContextLengthError():
+                return _OverflowError(error)
             case InvalidRequestError():
                 return cls(400, f"{error.field}: {error.reason}", error.field)
             case QueueFullError():
@@ -47,6 +55,14 @@ class ApiError(Exception):
         return cls(500, "internal error; the server's log has the cause")
 
 
+class _OverflowError(ApiError):
+    def __init__(self, error: ContextLengthError) -> None:
+        super().__init__(400, str(error), error.field, "context_length_exceeded")
+        # Claude Code reads from these numbers how much to cut.
+        counts = f": {error.tokens} tokens > {error.limit} maximum" if error.tokens else ""
+        self.anthropic_message = f"prompt is too long{counts}. {error.reason}"
+
+
 ErrorShape = Callable[[ApiError], dict[str, Any]]
 
 
@@ -57,7 +73,8 @@ def openai_error(error: ApiError) -> dict[str, Any]:
 
 def anthropic_error(error: ApiError) -> dict[str, Any]:
     kind = _ANTHROPIC_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "api_error")
-    return {"type": "error", "error": {"type": kind, "message": error.message, "param": error.field}}
+    message = error.anthropic_message if isinstance(error, _OverflowError) else error.message
+    return {"type": "error", "error": {"type": kind, "message": message, "param": error.field}}
 
 
 def rerank_error(error: ApiError) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """The settings of the HTTP API."""
 
+from typing import Annotated
+
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
 from actors.frontend.settings import ChatSettings
@@ -73,6 +75,7 @@ class Tenant(Settings):
 
 class ApiSettings(ChatSettings):
     served_model_name: str | None = Field(default=None, min_length=1)
+    model_aliases: list[Annotated[str, Field(min_length=1)]] = Field(default_factory=list, max_length=256)
     limits: Limits = Field(default_factory=Limits)
     rerank: RerankSettings = Field(default_factory=RerankSettings)
     tenants: list[Tenant] = Field(default_factory=list, max_length=1024)

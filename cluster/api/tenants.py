@@ -11,6 +11,7 @@ from itertools import takewhile
 
 from starlette.requests import Request
 
+from actors.frontend.messages import Chat
 from actors.frontend.tokenizer import Tokenizer
 from actors.requests import CachePolicy, InvalidRequestError
 from cluster.api.errors import ApiError
@@ -74,10 +75,10 @@ class PublicPrefixes:
             # What two different continuations have in common cannot depend on what a caller wrote.
             plain = [encode(text + more, add_special_tokens=True) for more in ("", " A", "\nB")]
             prefixes.append(_common(plain))
-            with suppress(InvalidRequestError):  # The model has no template, or no system role.
+            with suppress(InvalidRequestError):  # The model has no template.
                 system = {"role": "system", "content": text}
-                chats = [[system, {"role": "user", "content": more}] for more in "AB"]
-                prefixes.append(_common([encode(self._tokenizer.render_chat(chat)) for chat in chats]))
+                chats = [Chat.parse({"messages": [system, {"role": "user", "content": c}]}) for c in "AB"]
+                prefixes.append(_common([encode(chat.render(self._tokenizer)) for chat in chats]))
         return prefixes
 
 

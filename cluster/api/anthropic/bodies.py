@@ -4,10 +4,11 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
-from actors.frontend.messages import Chat, Message, TextPart, as_parts
+from actors.frontend.messages import Chat, DeferredTool, Message, TextPart, as_parts
 from actors.frontend.options import CacheControl, CacheOptions, GenerateOptions, Lenient
-from actors.frontend.tools import CalledFunction, Function, PastCall, Tool, ToolChoice, ToolName
+from actors.frontend.tools import Function, Tool, ToolChoice, ToolName
 from actors.requests import InvalidRequestError
+from cluster.api.anthropic.blocks import Block, as_text
 from cluster.api.endpoint import Body
 
 Texts = Annotated[
@@ -16,40 +17,8 @@ Texts = Annotated[
     BeforeValidator(as_parts, json_schema_input_type=str | list[TextPart]),
 ]
 
-_NEEDED = {"text": ("text",), "tool_use": ("id", "name", "input"), "tool_result": ("tool_use_id",)}
 _ROLES = {"tool_use": "assistant", "thinking": "assistant", "tool_result": "user"}
-
-
-class Block(Lenient):
-    type: Literal["text", "thinking", "redacted_thinking", "tool_use", "tool_result"]
-    text: str = ""
-    thinking: str = ""
-    id: str = ""
-    name: str = ""
-    input: dict[str, Any] = Field(default={})
-    tool_use_id: str = ""
-    content: Texts = Field(default=[])
-    is_error: bool = False
-    cache_control: CacheControl | None = None
-
-    @model_validator(mode="after")
-    def _complete(self) -> Self:
-        for field in _NEEDED.get(self.type, ()):
-            if field not in self.model_fields_set:
-                raise InvalidRequestError(field, f"a {self.type} block needs it")
-        return self
-
-    def as_call(self) -> PastCall:
-        return PastCall(id=self.id, function=CalledFunction(name=self.name, arguments=self.input))
-
-    def as_result(self) -> Message:
-        failed = [TextPart(type="text", text="Error:")] if self.is_error else []
-        return Message(
-            role="tool",
-            content=failed + self.content,
-            tool_call_id=self.tool_use_id,
-            cache_control=self.cache_control,
-        )
+_TEXTS = ("text", "document", "search_result", "tool_reference")
 
 
 class AnthropicMessage(Lenient):
@@ -65,28 +34,29 @@ class AnthropicMessage(Lenient):
         for index, block in enumerate(self.content):
             if _ROLES.get(block.type, self.role) != self.role:
                 raise InvalidRequestError(f"content[{index}].type", f"is not for the role {self.role}")
+            if not block.is_readable:
+                reason = "only text and plain-text documents are supported, except in a tool's result"
+                raise InvalidRequestError(f"content[{index}].type", reason)
         return self
 
-    def as_messages(self) -> list[Message]:
+    def as_messages(self, unloaded: dict[str, Tool]) -> list[Message]:
         """Each result of a tool is a message of its own, ahead of the turn's text."""
-        results = [block.as_result() for block in self._blocks("tool_result")]
-        texts, calls = self._blocks("text"), self._blocks("tool_use")
+        results = [block.as_result(unloaded) for block in self._blocks("tool_result")]
+        texts, calls = self._blocks(*_TEXTS), self._blocks("tool_use")
         if results and not texts:
             return results
         markers = [call.cache_control for call in calls if call.cache_control]
         message = Message(
             role=self.role,
-            content=[
-                TextPart(type="text", text=each.text, cache_control=each.cache_control) for each in texts
-            ],
+            content=as_text(texts, unloaded),
             reasoning_content="\n".join(block.thinking for block in self._blocks("thinking")),
             tool_calls=[call.as_call() for call in calls],
             cache_control=markers[-1] if markers else None,
         )
         return [*results, message]
 
-    def _blocks(self, kind: str) -> list[Block]:
-        return [block for block in self.content if block.type == kind]
+    def _blocks(self, *kinds: str) -> list[Block]:
+        return [block for block in self.content if block.type in kinds]
 
 
 class CustomTool(Lenient):
@@ -95,13 +65,15 @@ class CustomTool(Lenient):
     description: str | None = None
     input_schema: dict[str, Any]
     strict: bool = False
+    defer_loading: bool = False
     cache_control: CacheControl | None = None
 
     def as_tool(self) -> Tool:
         function = Function(
             name=self.name, description=self.description, parameters=self.input_schema, strict=self.strict
         )
-        return Tool(function=function, cache_control=self.cache_control)
+        kind = DeferredTool if self.defer_loading else Tool
+        return kind(function=function, cache_control=self.cache_control)
 
 
 class ToolUse(Lenient):
@@ -118,6 +90,7 @@ class ToolUse(Lenient):
 
 class Thinking(Lenient):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    budget_tokens: int | None = Field(default=None, ge=0)
     display: Literal["summarized", "omitted"] = "summarized"
 
 
@@ -149,9 +122,13 @@ class CountTokensBody(Body):
     cache_control: CacheControl | None = None
 
     def as_chat(self) -> Chat:
+        tools = [tool.as_tool() for tool in self.tools]
+        unloaded: dict[str, Tool] = {t.function.name: t for t in tools if isinstance(t, DeferredTool)}
+        if self.tools and all(tool.defer_loading for tool in self.tools):
+            raise InvalidRequestError("tools", "all have defer_loading, so the model could find none of them")
         has_system = any(part.text for part in self.system)
         messages = [Message(role="system", content=self.system)] if has_system else []
-        messages += [message for turn in self.messages for message in turn.as_messages()]
+        messages += [message for turn in self.messages for message in turn.as_messages(unloaded)]
         last = messages[-1]
         last.cache_control = self.cache_control or last.cache_control
         thinks = {"enable_thinking": self.thinking.type != "disabled"} if self.thinking else {}
@@ -161,7 +138,7 @@ class CountTokensBody(Body):
                 "continue_final_message": last.role == "assistant" and not last.tool_calls,
                 "chat_template_kwargs": thinks,
                 "reasoning_effort": self.output_config.effort,
-                "tools": [tool.as_tool() for tool in self.tools],
+                "tools": tools,
                 "tool_choice": self.tool_choice.as_choice(),
             }
         )
@@ -187,6 +164,9 @@ class MessagesBody(CacheOptions, CountTokensBody):
         shared = (*CacheOptions.model_fields, "temperature", "top_p", "top_k", "seed")
         options = {name: getattr(self, name) for name in shared}
         options |= {"max_tokens": min(self.max_tokens, max(1, room_tokens)), "stop": self.stop_sequences}
+        if self.thinking and self.thinking.type != "disabled":
+            options["thinking_token_budget"] = self.thinking.budget_tokens
         if wanted := self.output_config.format:
-            options["response_format"] = {"type": "json_schema", "json_schema": {"schema": wanted.definition}}
+            schema = {"schema": wanted.definition, "strict": True}
+            options["response_format"] = {"type": "json_schema", "json_schema": schema}
         return _Options.parse(options)

@@ -5,6 +5,8 @@ from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 from typing import Any
 
+from pydantic_core import from_json
+
 from actors.frontend.conversation import Conversation
 from actors.frontend.replies import Choice, ToolCall, Usage
 from actors.frontend.tools import json_object
@@ -13,6 +15,7 @@ from cluster.api.endpoint import Call, cache_fields
 from cluster.api.transport import event
 
 _HOUR_S = 3600
+_CHECKED_GROWTH = 1 + 1 / 64
 
 
 class MessageWriter:
@@ -60,7 +63,7 @@ class MessageWriter:
     def _deltas(self, piece: Choice, blocks: "_Blocks") -> Iterator[bytes]:
         calls = list(piece.tool_calls)
         if calls and calls[0].name is None:  # Its block is the open one.
-            yield blocks.delta("input_json_delta", partial_json=calls.pop(0).arguments)
+            yield from blocks.arguments(calls.pop(0).arguments)
         if piece.reasoning:
             yield from blocks.enter(_thinking(""))
             yield blocks.delta("thinking_delta", thinking=self._shown(piece.reasoning))
@@ -69,7 +72,7 @@ class MessageWriter:
             yield blocks.delta("text_delta", text=piece.text)
         for call in calls:
             yield from blocks.enter(_tool_use(call, {}))
-            yield blocks.delta("input_json_delta", partial_json=call.arguments)
+            yield from blocks.arguments(call.arguments)
 
     def _shown(self, thinking: str) -> str:
         return thinking if self._shows_thinking else ""
@@ -91,19 +94,51 @@ class _Blocks:
     def __init__(self) -> None:
         self._index = -1
         self._open: dict[str, Any] | None = None
+        self._input = _Input()
 
     def enter(self, block: dict[str, Any]) -> Iterator[bytes]:
         if block != self._open:
             yield from self.close()
-            self._index, self._open = self._index + 1, block
+            self._index, self._open, self._input = self._index + 1, block, _Input()
             yield _event("content_block_start", index=self._index, content_block=block)
 
     def delta(self, kind: str, **fields: str) -> bytes:
         return _event("content_block_delta", index=self._index, delta={"type": kind, **fields})
 
+    def arguments(self, text: str, *, last: bool = False) -> Iterator[bytes]:
+        if checked := self._input.add(text, last):
+            yield self.delta("input_json_delta", partial_json=checked)
+
     def close(self) -> Iterator[bytes]:
         if self._open:
+            yield from self.arguments("", last=True)
             yield _event("content_block_stop", index=self._index)
+
+
+class _Input:
+    """A call's arguments, for as long as they can begin a JSON object: the SDKs raise at anything else.
+
+    A check reads all of them. So long ones are checked only when they have grown by a share of their length.
+    """
+
+    def __init__(self) -> None:
+        self._text = bytearray()
+        self._checked = self._sent = 0
+
+    def add(self, text: str, last: bool) -> str:
+        """What may be sent now."""
+        self._text += text.encode()
+        if not last and len(self._text) < self._checked * _CHECKED_GROWTH:
+            return ""
+        self._checked = len(self._text)
+        try:
+            value = from_json(self._text, allow_partial=True, allow_inf_nan=False)
+        except ValueError:
+            return ""
+        if not isinstance(value, dict):
+            return ""
+        start, self._sent = self._sent, len(self._text)
+        return self._text[start:].decode()
 
 
 def _event(kind: str, **fields: object) -> bytes:
@@ -131,5 +166,6 @@ def _usage(usage: Usage) -> dict[str, Any]:
             "ephemeral_1h_input_tokens": lasting,
         },
         "output_tokens": usage.completion_tokens,
+        "output_tokens_details": {"thinking_tokens": usage.reasoning_tokens},
     }
     return {"usage": counts} | cache_fields(usage)
