@@ -31,6 +31,18 @@ def test_the_values_schema_follows_the_settings():
     assert json.loads((CHART / "values.schema.json").read_text()) == current, "run `make schema`"
 
 
+def test_chat_settings_reach_the_server_as_they_were_written(tmp_path):
+    file = tmp_path / "chat.jinja"
+    file.write_text(
+        "{% for m in messages %}\n  {{ m['content'] + \"<é>\\n\" }}\n{% endfor %}\n", encoding="utf-8"
+    )
+    given = {"chat_template_kwargs": {"enable_thinking": False}, "model_aliases": ["small"]}
+    rendered = render("--set-file", f"config.chat_template={file}", config=given)
+    config = load_config(overrides=serve_config(rendered)["applications"][0]["args"])
+    assert config.chat_template == file.read_text(encoding="utf-8")
+    assert config.model_dump(include=set(given)) == given
+
+
 @pytest.mark.parametrize("file", [CHART / "values.yaml", *EXAMPLES], ids=lambda file: file.stem)
 def test_serve_and_saltern_accept_what_is_rendered(file):
     rendered = render("-f", file)

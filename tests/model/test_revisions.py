@@ -7,6 +7,7 @@ from pathlib import Path
 
 import huggingface_hub
 import pytest
+import sentencepiece
 
 from actors import Engine
 from actors.config import EngineConfig
@@ -99,3 +100,45 @@ def test_what_no_waiting_would_mend_is_refused_at_once(hub, folders, monkeypatch
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(ModelError, match="not in the local cache"):
         open_checkpoint(MODEL, patience_s=math.inf)
+
+
+@pytest.mark.parametrize("name", ["chat_template.jinja", "generation_config.json"])
+def test_a_small_file_that_the_cache_lacks_is_fetched_for_the_same_commit(hub, folders, name, caplog):
+    commit = hub.push(folders[0], "main")
+    huggingface_hub.snapshot_download(MODEL, ignore_patterns=[name])
+    hub.push(folders[1], "main")
+    hub.failures += [503] * 100
+    assert open_checkpoint(MODEL).path.name == commit and "may not be all" in caplog.text
+    hub.failures.clear()
+    path = open_checkpoint(MODEL).path
+    assert (path.name, (path / name).read_bytes()) == (commit, (folders[0] / name).read_bytes())
+
+
+def test_the_hub_is_not_asked_again_for_a_file_that_it_lacks(hub, folders, tmp_path):
+    hub.push(shutil.copytree(folders[0], tmp_path / "base", ignore=shutil.ignore_patterns("*.jinja")), "main")
+    open_checkpoint(MODEL)
+    hub.asked.clear()
+    open_checkpoint(MODEL)
+    assert hub.asked == []
+
+
+def test_a_checkpoint_with_only_a_sentencepiece_model_is_served(folders, tmp_path):
+    folder = shutil.copytree(folders[0], tmp_path / "old", ignore=shutil.ignore_patterns("tok*", "*.jinja"))
+    with (folder / "tokenizer.model").open("wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(["the cat sat on the mat {}"]),
+            model_writer=file,
+            model_type="bpe",
+            vocab_size=24,
+            minloglevel=2,
+        )
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
+    own = sentencepiece.SentencePieceProcessor(str(folder / "tokenizer.model"))
+    settings = {
+        "chat_template": "{{ who }} {{ messages[0].content }}",
+        "chat_template_kwargs": {"who": "the"},
+    }
+    with Engine(folder, **settings) as engine:
+        messages = [{"role": "user", "content": "cat sat"}]
+        assert engine.tokenize(messages) == own.encode("the cat sat")
+        assert engine.chat(messages, max_tokens=2, ignore_eos=True).usage.completion_tokens == 2

@@ -92,3 +92,25 @@ def test_the_shipped_serve_file_holds_valid_settings_and_the_fast_transport():
     (application,) = yaml.safe_load((files("cluster") / "serve.yaml").read_text())["applications"]
     assert load_config(overrides=application["args"]) == ClusterConfig()
     assert application["runtime_env"]["env_vars"] == TRANSPORT_ENVIRONMENT
+
+
+def test_a_templates_variables_keep_their_types(load):
+    config = load("chat_template_kwargs: {a: false, b: no, c: 'false', d: [0.5, 3], e: 2024-07-26, f: null}")
+    expected = {"a": False, "b": False, "c": "false", "d": [0.5, 3], "e": "2024-07-26", "f": None}
+    assert config.chat_template_kwargs == expected
+    with pytest.raises(ConfigError, match="line 1: chat_template_kwargs: tools cannot be set"):
+        load("chat_template_kwargs: {tools: 1}")
+
+
+def test_a_template_is_read_once_so_that_other_nodes_need_no_file(load, tmp_path):
+    file, text = tmp_path / "chat.jinja", "é\n{{ messages }}\n"
+    file.write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+    config = load(f"chat_template: {file}")
+    file.unlink()
+    assert ClusterConfig(**config.model_dump()).chat_template == text
+    with pytest.raises(ConfigError, match=r"line 1: chat_template: cannot read .*No such file"):
+        load(f"chat_template: {file}")
+    for content in (b"", text.encode("utf-16"), b"\0".join([b"{", b"{", b""])):
+        file.write_bytes(content)
+        with pytest.raises(ConfigError, match="UTF-8"):
+            load(f"chat_template: {file}")
