@@ -7,7 +7,7 @@ comma := ,
 
 export PATH := $(PATH):$(CURDIR)/$(TOOLS)/bin
 
-.PHONY: serve install test test-all test-gpu lint redis tools schema
+.PHONY: serve install test test-all test-gpu lint redis agents tools schema
 
 serve: $(VENV)/.runtime
 	@exec $(BIN)/saltern serve $(ARGS)
@@ -19,7 +19,7 @@ SERVER := tests/server/test_
 model := tests/model
 sim := tests/sim
 api := $(wildcard $(SERVER)api_[acs]*.py) $(SERVER)dispatcher.py
-quick = tests $(addprefix --ignore=,$(model) $(sim) tests/server tests/helm)
+quick = tests $(addprefix --ignore=,$(model) $(sim) tests/server tests/helm $(agents))
 EVERYDAY := model quick api sim
 
 availability := $(SERVER)availability.py
@@ -28,7 +28,8 @@ deploy := $(SERVER)deploy.py
 load := $(wildcard $(SERVER)api_l*.py) $(SERVER)overload.py $(SERVER)fairness.py
 tiers := $(SERVER)tiers.py $(SERVER)tenants.py $(SERVER)purges.py
 commands := $(SERVER)cli.py $(SERVER)packaging.py $(SERVER)tutorial.py
-NAMED := availability deploy nodes load tiers commands
+agents := tests/agents
+NAMED := availability deploy nodes load tiers commands agents
 others = tests/server tests/helm $(addprefix --ignore=,$(foreach part,api $(NAMED),$($(part))))
 
 # Two at a time. Each prints when it ends, and one that fails stops no other.
@@ -62,6 +63,18 @@ lint: install
 redis:
 	@.ci/get $(TOOLS) redis-server redis-server redis-server
 
+# Other people's clients, kept apart from .venv.
+agents:
+	-@.ci/get $(TOOLS) ip iproute2 -
+	-@.ci/get $(TOOLS) npm npm nodejs
+	-@$(MAKE) --no-print-directory $(TOOLS)/agents/installed
+
+$(TOOLS)/agents/installed: tests/agents/requirements.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet -r $<
+	npm install --silent --prefix $(@D) @openai/codex@0.177.3 @anthropic-ai/claude-code@2.1.358
+	@touch $@
+
 # Without one of these, the tests that need it are skipped.
 tools: redis
 	-@.ci/get $(TOOLS) chromium chromium -
@@ -69,6 +82,7 @@ tools: redis
 	-@.ci/get $(TOOLS) kubectl - kubernetes-client
 	-@.ci/get $(TOOLS) kube-apiserver - kubernetes-server
 	-@.ci/get $(TOOLS) etcd - etcd
+	-@$(MAKE) --no-print-directory agents
 
 schema: install
 	$(BIN)/python helm/schema.py
