@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from actors.frontend.messages import IMAGE_PLACEHOLDER, Message, TextPart, as_parts
-from actors.frontend.options import CacheControl, Lenient
+from actors.frontend.options import CacheBreakpoint, CacheControl, Lenient
 from actors.frontend.tools import CalledFunction, PastCall, Tool
 from actors.requests import InvalidRequestError
 
@@ -31,7 +31,7 @@ _TEXT_SOURCES = ("text", "content")
 Blocks = Annotated[
     list["Block"],
     Field(fail_fast=True),
-    BeforeValidator(as_parts, json_schema_input_type=str | list[dict[str, Any]]),
+    BeforeValidator(as_parts, json_schema_input_type=str | list["Block"]),
 ]
 
 
@@ -66,6 +66,7 @@ class Block(Lenient):
     title: str = ""
     context: str = ""
     cache_control: CacheControl | None = None
+    prompt_cache_breakpoint: CacheBreakpoint | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -109,7 +110,7 @@ class Block(Lenient):
 
     def as_parts(self, unloaded: dict[str, Tool]) -> list[TextPart]:
         if self.type == "text":
-            return [_part(self.text, self.cache_control)]
+            return [_part(self.text, self.cache_control, self.prompt_cache_breakpoint)]
         if self.type == "tool_reference":
             return [_part(_reference(self.tool_name, unloaded), self.cache_control)]
         if self.type == "image" or self.source is None:
@@ -138,5 +139,5 @@ def _reference(name: str, unloaded: dict[str, Tool]) -> str:
     return f"You can now call this tool: {json.dumps(tool.for_template()['function'], ensure_ascii=False)}"
 
 
-def _part(text: str, marker: CacheControl | None = None) -> TextPart:
-    return TextPart(type="text", text=text, cache_control=marker)
+def _part(text: str, control: CacheControl | None = None, point: CacheBreakpoint | None = None) -> TextPart:
+    return TextPart(type="text", text=text, cache_control=control, prompt_cache_breakpoint=point)

@@ -262,7 +262,7 @@ async def test_an_error_does_not_repeat_a_large_input(build):
     assert response.status_code == 400 and len(response.content) < 5000
 
 
-QUADRATIC = "{% for a in messages %}{% for b in messages %}{% if a.role == b.content %}x{% endif %}{% endfor %}{% endfor %}."  # noqa: E501
+QUADRATIC = "{% for a in messages %}{{ a.content }}{% for b in messages %}{% if a.role == b.content %}x{% endif %}{% endfor %}{% endfor %}."  # noqa: E501
 LONG_CHAT = {"messages": [{"role": "user", "content": "a"}] * 8000}
 
 
