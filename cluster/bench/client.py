@@ -32,12 +32,15 @@ async def server_events(response: httpx.Response) -> AsyncIterator[dict[str, Any
     if response.is_error:
         await response.aread()
         raise refusal(response)
-    async for line in response.aiter_lines():
-        if line.startswith("data:") and (data := line[5:].strip()) != "[DONE]":
-            chunk = json.loads(data)
-            if "error" in chunk:
-                raise BenchError(f"{response.url} failed in a stream: {chunk['error']}")
-            yield chunk
+    unread = b""
+    async for received in response.aiter_bytes():  # `aiter_lines` would also split a text at U+2028.
+        *lines, unread = (unread + received).split(b"\n")
+        for line in lines:
+            if line.startswith(b"data:") and (data := line[5:].strip()) != b"[DONE]":
+                chunk = json.loads(data)
+                if "error" in chunk:
+                    raise BenchError(f"{response.url} failed in a stream: {chunk['error']}")
+                yield chunk
 
 
 def refusal(response: httpx.Response) -> BenchError:
