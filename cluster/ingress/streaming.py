@@ -11,7 +11,7 @@ from actors.serve.link import Link
 from actors.serve.meter import Ticket
 from actors.serve.peers import PeerFetch
 from actors.serve.streaming import Accepted, Cancel, Forget, Start
-from actors.streams import Mailboxes
+from actors.streams import Mailboxes, Outputs
 
 
 class ReplicaStreams:
@@ -84,7 +84,8 @@ class ReplicaStreams:
                         else:
                             steps.append(message)
                     self._mailboxes.deliver(*steps)
-                    heard()
+                    if any(map(_shows_progress, steps)):
+                        heard()
         finally:
             self._link.close()
             self._mailboxes.fail(self._error_for)
@@ -92,3 +93,8 @@ class ReplicaStreams:
     def _error_for(self, stream: int) -> ConnectionError:
         kind = ConnectionResetError if stream <= self._accepted else ConnectionRefusedError
         return kind("the link to the replica has closed")
+
+
+def _shows_progress(outputs: Outputs) -> bool:
+    """A replica whose engine is stuck still accepts and refuses requests, and must still be probed."""
+    return bool(outputs.streams) or any(isinstance(mail, Update) for _, mail in outputs.updates)

@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from unittest.mock import Mock
 
 import pytest
 
@@ -246,6 +247,23 @@ async def test_a_stream_leaves_a_frozen_replica_which_is_ended_once_serve_agrees
     await until(lambda: wire.killed == ["a"])
 
 
+@pytest.mark.parametrize("fault", [None, InvalidRequestError("prompt", "too long")])
+async def test_a_stream_of_new_requests_does_not_hide_a_stuck_engine(config, wire, monkeypatch, fault):
+    async def ask():
+        with suppress(InvalidRequestError, UnavailableError):
+            await answer(dispatcher, [5])
+
+    async with dispatching(config, wire, ["a"]) as dispatcher:
+        wire.pause_s, wire.faults["a"], asking = 60, fault, []
+        monkeypatch.setattr(wire.engines["a"], "check_health", Mock(side_effect=UnavailableError("stuck")))
+        while dispatcher.replicas and len(asking) < 100:
+            asking.append(asyncio.create_task(ask()))
+            await asyncio.sleep(0.05)
+        for task in asking:
+            task.cancel()
+        assert not dispatcher.replicas
+
+
 async def test_a_silent_stream_stays_on_a_replica_that_answers_probes_even_as_it_drains(dispatcher, wire):
     wire.pause_s = 3.5
     asking = asyncio.create_task(answer(dispatcher, [5]))
@@ -416,7 +434,7 @@ async def test_a_replica_that_missed_a_probe_is_asked_again_while_it_streams(con
         wire.unreachable.clear()
         (link,) = wire.links("a")
         for _ in range(50):
-            link.send(Outputs())
+            link.send(Outputs([0], [5]))
             await asyncio.sleep(0.1)
             if dispatcher._replica_set.serving():
                 break
