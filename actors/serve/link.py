@@ -9,11 +9,15 @@ import pickle
 import secrets
 import socket
 import struct
+import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 MAX_FRAME_BYTES = 2**30
-MAX_BACKLOG_BYTES = 2**28  # An end that leaves so much unread is given up.
+# An end that leaves so much unread for so long is given up. A few large replies at once are as much.
+MAX_BACKLOG_BYTES = 2**28
+MAX_BACKLOG_S = 30.0
 
 _HEADER = struct.Struct("!I")  # The length of the pickle.
 _READ_BYTES = 2**18
@@ -37,6 +41,7 @@ class Link:
         self._writer = writer
         self._received = bytearray()
         self._finished = False
+        self._kept_up_at = time.monotonic()
 
     @classmethod
     async def connect(cls, address: LinkAddress) -> Self:
@@ -56,7 +61,10 @@ class Link:
         if self._finished or transport.is_closing():
             return
         data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-        if len(data) > MAX_FRAME_BYTES or transport.get_write_buffer_size() > MAX_BACKLOG_BYTES:
+        now = time.monotonic()
+        if transport.get_write_buffer_size() <= MAX_BACKLOG_BYTES:
+            self._kept_up_at = now
+        if len(data) > MAX_FRAME_BYTES or now - self._kept_up_at > MAX_BACKLOG_S:
             self.close()
         else:
             transport.write(_HEADER.pack(len(data)) + data)
@@ -87,7 +95,8 @@ class Link:
         """Send no more. The other end reads what has been sent, and then finds the link closed."""
         if not self._writer.is_closing():
             self._finished = True
-            self._writer.write_eof()
+            with suppress(OSError):  # It has been reset, and the event loop has yet to notice.
+                self._writer.write_eof()
 
     def close(self) -> None:
         """At once, dropping what has not been sent."""

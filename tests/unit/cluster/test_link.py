@@ -2,6 +2,7 @@
 
 import asyncio
 import pickle
+import socket
 import struct
 from dataclasses import replace
 from unittest.mock import Mock
@@ -70,10 +71,30 @@ async def test_messages_of_any_size_arrive_in_order_before_a_finish(ends):
 
 async def test_an_end_that_does_not_read_is_given_up(ends, monkeypatch):
     monkeypatch.setattr(link_module, "MAX_BACKLOG_BYTES", 2**20)
+    monkeypatch.setattr(link_module, "MAX_BACKLOG_S", 0)
     ingress, replica = ends
     for _ in range(100):
         replica.send(bytes(2**20))
     assert len(await read_to_the_end(ingress)) < 50
+
+
+async def test_a_burst_of_large_messages_reaches_an_end_that_reads(ends, monkeypatch):
+    monkeypatch.setattr(link_module, "MAX_BACKLOG_BYTES", 2**20)
+    ingress, replica = ends
+    for _ in range(20):
+        replica.send(bytes(2**20))
+    replica.finish()
+    assert len(await read_to_the_end(ingress)) == 20
+
+
+async def test_finishing_a_link_that_has_just_been_reset_raises_nothing():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        link = Link(*await asyncio.open_connection(*listener.getsockname()))
+        with listener.accept()[0] as other:
+            other.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    link.finish()
+    assert await read_to_the_end(link) == []
+    link.close()
 
 
 async def test_a_frame_over_the_limit_is_refused_by_its_header(ends, monkeypatch):
