@@ -200,7 +200,8 @@ class Update:
 
 
 # Takes an update on behalf of a stream's waiting reader, or returns False to have it yielded after all.
-Shortcut = Callable[[Update], bool]
+# The flag is False if the reader is busy: then it is only shown all that has gathered, to account for it.
+Shortcut = Callable[[Update, bool], bool]
 
 
 class TokenService(Protocol):

@@ -42,16 +42,16 @@ class Mailbox:
     def notify(self) -> None:
         """Give what has been put to a waiting reader: by its shortcut, or else by waking it."""
         reader, update = self._reader, self._update
-        if reader is None or reader.done():
-            return
+        waits = reader is not None and not reader.done()
         if self._shortcut and update and not (self._error or update.report or update.finish):
             try:
-                if self._shortcut(update):
+                if self._shortcut(update, waits):
                     self._update = None
                     return
             except Exception as error:  # It is this reader's alone.
                 self._update, self._error = None, error
-        reader.set_result(None)
+        if reader and waits:
+            reader.set_result(None)
 
     async def take(self) -> Update:
         """An error is raised once all that came before it has been taken."""

@@ -122,9 +122,15 @@ class Conversation:
         echo = await asyncio.shield(self._echoes[prompt]) if self._options.echo and choice else None
         owes_echo = self._options.echo and not choice
         last: Choice | None = None  # Once the shortcut has met the end, such as a stop string.
+        gathered_bytes = 0  # Held for the tokens that wait for a slow reader.
 
-        def shortcut(update: Update) -> bool:
-            nonlocal last
+        def shortcut(update: Update, waits: bool) -> bool:
+            nonlocal last, gathered_bytes
+            if not waits:
+                size_bytes = self._tokens_bytes(len(update.tokens), len(update.logprobs))
+                self._allowance.hold(size_bytes - gathered_bytes)
+                gathered_bytes = size_bytes
+                return False
             if not sink or self._unread or len(update.tokens) > _SHORT_UPDATE_TOKENS or not sink.ready():
                 return False
             piece = transcript.read(update)
@@ -136,6 +142,8 @@ class Conversation:
 
         async with aclosing(self._service.stream(self._request(prompt, choice), shortcut)) as updates:
             async for update in updates:
+                self._allowance.release(gathered_bytes)
+                gathered_bytes = 0
                 if update.report is not None:
                     self._note(prompt, update.report)
                 if owes_echo:
@@ -202,9 +210,11 @@ class Conversation:
         return piece
 
     def _size_bytes(self, piece: Choice) -> int:
-        logprobs = len(piece.logprobs) * (1 + (self._options.logprobs or 0))
         chars = len(piece.text) + len(piece.reasoning)
-        return chars + len(piece.token_ids) * TOKEN_BYTES + logprobs * _LOGPROB_BYTES
+        return chars + self._tokens_bytes(len(piece.token_ids), len(piece.logprobs))
+
+    def _tokens_bytes(self, tokens: int, logprobs: int) -> int:
+        return tokens * TOKEN_BYTES + logprobs * (1 + (self._options.logprobs or 0)) * _LOGPROB_BYTES
 
     def _request(self, prompt: int, choice: int) -> GenerateRequest:
         options, info = self._options, self._encoder.info

@@ -61,8 +61,8 @@ class Progress:
     def recording(self, shortcut: Shortcut) -> Shortcut:
         """The same shortcut, recording what it takes."""
 
-        def take(update: Update) -> bool:
-            if taken := shortcut(update):
+        def take(update: Update, waits: bool) -> bool:
+            if taken := shortcut(update, waits):
                 self._tokens += update.tokens
             return taken
 

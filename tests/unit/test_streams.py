@@ -27,7 +27,7 @@ async def test_steps_that_arrive_together_keep_each_streams_order():
 
 async def test_a_shortcut_takes_tokens_only_while_the_reader_waits_and_never_the_last():
     mailboxes, taken = Mailboxes(), []
-    mailbox = mailboxes.open(lambda update: taken.append(update.tokens) or True)
+    mailbox = mailboxes.open(lambda update, waits: waits and not taken.append(update.tokens))
     mailboxes.deliver(Outputs([0], [1]))
     assert (await mailbox.take()).tokens == [1]
     reading = await waiting(mailbox)
@@ -39,7 +39,7 @@ async def test_a_shortcut_takes_tokens_only_while_the_reader_waits_and_never_the
 
 async def test_later_tokens_do_not_overtake_those_that_a_shortcut_declined():
     mailboxes = Mailboxes()
-    reading = await waiting(mailboxes.open(lambda update: update.tokens != [1]))
+    reading = await waiting(mailboxes.open(lambda update, waits: waits and update.tokens != [1]))
     mailboxes.deliver(Outputs([0], [1]))
     mailboxes.deliver(Outputs([0], [2]))
     assert (await reading).tokens == [1, 2]
@@ -47,7 +47,7 @@ async def test_later_tokens_do_not_overtake_those_that_a_shortcut_declined():
 
 async def test_a_shortcut_that_raises_fails_its_own_stream_alone():
     mailboxes = Mailboxes()
-    failing, other = await waiting(mailboxes.open(lambda _: 1 / 0)), await waiting(mailboxes.open())
+    failing, other = await waiting(mailboxes.open(lambda *_: 1 / 0)), await waiting(mailboxes.open())
     mailboxes.deliver(Outputs([0, 1], [5, 6]))
     mailboxes.deliver(Outputs([0], [7]))
     assert (await other).tokens == [6]

@@ -37,9 +37,9 @@ def test_a_request_that_kills_its_replicas_is_given_up(replicas, max_failovers, 
 def test_a_moved_request_carries_the_tokens_that_its_shortcut_took():
     progress = Progress(GenerateRequest([1, 2], max_tokens=9), max_failovers=2)
     progress.record(Update([3], report=report("a")), REPLICA)
-    shortcut = progress.recording(lambda update: update.tokens != [5])
+    shortcut = progress.recording(lambda update, _: update.tokens != [5])
 
-    assert shortcut(Update([4])) and not shortcut(Update([5]))
+    assert shortcut(Update([4]), True) and not shortcut(Update([5]), True)
     progress.record(Update([5]), REPLICA)
 
     assert progress.remainder(REPLICA).generated == (3, 4, 5)

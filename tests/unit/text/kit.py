@@ -95,7 +95,7 @@ class Scripted:
         try:
             for update in self._updates(request):
                 await asyncio.sleep(0)
-                if not shortcut or update.report or update.finish or not shortcut(update):
+                if not shortcut or update.report or update.finish or not shortcut(update, True):
                     yield update
             if self.ending == "hang":
                 await asyncio.Event().wait()

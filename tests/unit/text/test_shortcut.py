@@ -10,12 +10,20 @@ from dataclasses import replace
 import httpx
 import pytest
 
+from actors.frontend.allowance import TOKEN_BYTES
+from actors.frontend.conversation import Conversation
+from actors.frontend.options import GenerateOptions
+from actors.frontend.prompts import Encoder
+from actors.requests import InvalidRequestError, Update
+from actors.streams import Mailboxes, Outputs
+from cluster.api.admission import Capacity, RequestBudget
 from cluster.api.app import create_app
+from cluster.api.errors import ApiError
 from cluster.api.server import HttpServer
-from cluster.api.settings import ApiSettings
+from cluster.api.settings import ApiSettings, Limits
 from cluster.api.transport import BodyWriter
 from tests.server.test_api_scripted import ANTHROPIC_TOOLS, ASK, SCRIPT
-from tests.unit.text.kit import Scripted, with_tool_template
+from tests.unit.text.kit import Scripted, encoder, report, with_tool_template
 
 TEXT = 'the "cat" \\ sat\n<text> 日本語 🙂 🦀 on the mat'
 PROMPT = {"prompt": "the", "max_tokens": 1000}
@@ -67,3 +75,38 @@ async def test_both_ways_write_the_same_events(tmp_path, monkeypatch, path, scri
 
     assert [by_choice(reply) for reply in replies] == [by_choice(expected)] * 2
     assert len(direct) > len(service.tokens) and not service.open_streams
+
+
+class Mailed:
+    """One stream, to which the test delivers."""
+
+    def __init__(self):
+        self.info, self.mailboxes = encoder().info, Mailboxes()
+
+    async def stream(self, request, shortcut=None):
+        mailbox = self.mailboxes.open(shortcut)
+        yield Update([70], report=report())
+        while True:
+            yield await mailbox.take()
+
+
+async def test_tokens_that_wait_for_a_slow_reader_count_against_its_tenant():
+    def deliver(count):
+        for _ in range(count):
+            service.mailboxes.deliver(Outputs([0], [70]))
+
+    capacity, service = Capacity(Limits(max_held_bytes=10_000 * TOKEN_BYTES), tenants=1), Mailed()
+    own = Encoder(encoder().tokenizer, service.info, RequestBudget(capacity, "slow"))
+    chunks = Conversation(service, own, own.prompts(["the"]), GenerateOptions.parse({})).stream()
+    await anext(chunks)
+    for _ in range(3):  # What the reader has taken no longer counts.
+        deliver(6000)
+        assert len((await anext(chunks)).choice.token_ids) == 6000
+        deliver(1)
+        await anext(chunks)
+    deliver(6000)
+    with pytest.raises(ApiError, match="max_held_bytes"):
+        RequestBudget(capacity, "slow").hold(6000 * TOKEN_BYTES)
+    deliver(6000)
+    with pytest.raises(InvalidRequestError, match="max_held_bytes"):
+        await anext(chunks)
