@@ -9,11 +9,13 @@ from unittest.mock import Mock
 
 import pytest
 
+from actors.requests import CachePolicy, GenerateRequest
 from actors.serve import link as link_module
 from actors.serve import streaming
 from actors.serve.link import Link, LinkAddress
-from actors.serve.meter import Totals
+from actors.serve.meter import Ticket, Totals
 from actors.serve.streaming import StreamServer
+from cluster.ingress.streaming import ReplicaStreams
 
 
 @pytest.fixture
@@ -103,6 +105,21 @@ async def test_a_frame_over_the_limit_is_refused_by_its_header(ends, monkeypatch
     monkeypatch.setattr(link_module, "MAX_FRAME_BYTES", 1000)
     with pytest.raises(ConnectionError, match="too long"):
         await ingress.receive()
+
+
+async def test_a_tenants_burst_waits_behind_nothing_but_itself(ends):
+    def ask(tenant):
+        request = GenerateRequest([5], 1, cache=CachePolicy(salt="s" * 2**20, tenant=tenant))
+        return asyncio.ensure_future(anext(streams.stream(request, None, Ticket(), None)))
+
+    ingress, replica = ends
+    streams = ReplicaStreams(ingress, Mock())
+    asking, tenants = [*map(ask, ["loud"] * 60), ask("quiet")], []
+    while len(tenants) < len(asking):
+        tenants += [start.request.cache.tenant for start in await replica.receive()]
+    streams.close()
+    await asyncio.gather(*asking, return_exceptions=True)
+    assert tenants.index("quiet") < 30
 
 
 async def test_only_the_secret_opens_a_link(address):
