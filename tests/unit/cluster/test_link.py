@@ -2,17 +2,20 @@
 
 import asyncio
 import pickle
+import socket
 import struct
 from dataclasses import replace
 from unittest.mock import Mock
 
 import pytest
 
+from actors.requests import CachePolicy, GenerateRequest
 from actors.serve import link as link_module
 from actors.serve import streaming
 from actors.serve.link import Link, LinkAddress
-from actors.serve.meter import Totals
+from actors.serve.meter import Ticket, Totals
 from actors.serve.streaming import StreamServer
+from cluster.ingress.streaming import ReplicaStreams
 
 
 @pytest.fixture
@@ -70,10 +73,30 @@ async def test_messages_of_any_size_arrive_in_order_before_a_finish(ends):
 
 async def test_an_end_that_does_not_read_is_given_up(ends, monkeypatch):
     monkeypatch.setattr(link_module, "MAX_BACKLOG_BYTES", 2**20)
+    monkeypatch.setattr(link_module, "MAX_BACKLOG_S", 0)
     ingress, replica = ends
     for _ in range(100):
         replica.send(bytes(2**20))
     assert len(await read_to_the_end(ingress)) < 50
+
+
+async def test_a_burst_of_large_messages_reaches_an_end_that_reads(ends, monkeypatch):
+    monkeypatch.setattr(link_module, "MAX_BACKLOG_BYTES", 2**20)
+    ingress, replica = ends
+    for _ in range(20):
+        replica.send(bytes(2**20))
+    replica.finish()
+    assert len(await read_to_the_end(ingress)) == 20
+
+
+async def test_finishing_a_link_that_has_just_been_reset_raises_nothing():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        link = Link(*await asyncio.open_connection(*listener.getsockname()))
+        with listener.accept()[0] as other:
+            other.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    link.finish()
+    assert await read_to_the_end(link) == []
+    link.close()
 
 
 async def test_a_frame_over_the_limit_is_refused_by_its_header(ends, monkeypatch):
@@ -82,6 +105,21 @@ async def test_a_frame_over_the_limit_is_refused_by_its_header(ends, monkeypatch
     monkeypatch.setattr(link_module, "MAX_FRAME_BYTES", 1000)
     with pytest.raises(ConnectionError, match="too long"):
         await ingress.receive()
+
+
+async def test_a_tenants_burst_waits_behind_nothing_but_itself(ends):
+    def ask(tenant):
+        request = GenerateRequest([5], 1, cache=CachePolicy(salt="s" * 2**20, tenant=tenant))
+        return asyncio.ensure_future(anext(streams.stream(request, None, Ticket(), None)))
+
+    ingress, replica = ends
+    streams = ReplicaStreams(ingress, Mock())
+    asking, tenants = [*map(ask, ["loud"] * 60), ask("quiet")], []
+    while len(tenants) < len(asking):
+        tenants += [start.request.cache.tenant for start in await replica.receive()]
+    streams.close()
+    await asyncio.gather(*asking, return_exceptions=True)
+    assert tenants.index("quiet") < 30
 
 
 async def test_only_the_secret_opens_a_link(address):
