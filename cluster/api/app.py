@@ -21,6 +21,8 @@ from cluster.api.anthropic.bodies import CountTokensBody, MessagesBody
 from cluster.api.discovery import discovery_router
 from cluster.api.endpoint import Endpoint, Served
 from cluster.api.errors import ApiError, anthropic_error, error_response, rerank_error
+from cluster.api.responses.bodies import ResponseBody
+from cluster.api.responses.routes import create_response
 from cluster.api.service import ClusterService
 from cluster.api.settings import ApiSettings, RerankSettings
 from cluster.api.tenants import Keyring, PublicPrefixes
@@ -29,6 +31,7 @@ from cluster.api.transport import Exchange
 ENDPOINTS: tuple[Endpoint[Any], ...] = (
     Endpoint("/v1/completions", completions.CompletionBody, completions.complete),
     Endpoint("/v1/chat/completions", chat.ChatBody, chat.chat),
+    Endpoint("/v1/responses", ResponseBody, create_response),
     Endpoint("/v1/messages", MessagesBody, anthropic.create_message, anthropic_error),
     Endpoint("/v1/messages/count_tokens", CountTokensBody, anthropic.count_tokens, anthropic_error),
     Endpoint("/v1/score", scoring.ScoreBody, scoring.score_items),

@@ -19,6 +19,7 @@ MESSAGES = [{"role": "user", "content": "the cat"}]
 VALID = {
     "prompt": "the cat",
     "messages": MESSAGES,
+    "input": "the cat",
     "query": "the",
     "items": [" cat"],
     "label_token_ids": [5],
