@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
 from kvcache.groups import LayerGroup
-from kvcache.keys import Chain, Owner, namespace_key, public_prefix
+from kvcache.keys import Chain, Key, Owner, Root, digest, namespace_key, public_prefix
 from kvcache.retention import KvCacheRetentionConfig
 
 FinishReason = Literal["stop", "length"]
@@ -72,6 +72,22 @@ class Sampling:
         return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
 
 
+class Namespace(NamedTuple):
+    """A tenant's salt by its digests, for a request that continues another and does not know the salt."""
+
+    owner: Owner
+    fingerprint: str
+    root: Key  # Of its chains under that fingerprint.
+
+    def root_for(self, fingerprint: str) -> Key:
+        """Under other weights, as in a rolling update, it is one that shares nothing and is still purged."""
+        root = Root(
+            self.root if fingerprint == self.fingerprint else digest(self.root + fingerprint.encode())
+        )
+        root.owner = self.owner
+        return root
+
+
 @dataclass(frozen=True, slots=True)
 class CachePolicy:
     salt: str | None = None
@@ -82,13 +98,16 @@ class CachePolicy:
     public_tokens: int = 0  # How many leading tokens of the prompt the operator has declared public.
     routing_hint: str | None = None  # Requests with the same one prefer one replica. It isolates nothing.
     began_at: float = field(default=math.inf, compare=False)  # Unix time. A later purge covers the request.
+    inherited: Namespace | None = None  # In place of the salt.
 
     @property
     def owner(self) -> Owner:
-        return Owner.of(self.tenant, self.salt)
+        return self.inherited.owner if self.inherited else Owner.of(self.tenant, self.salt)
 
     def chain(self, fingerprint: str, tokens_per_block: int, tokens: Sequence[int]) -> Chain:
         public = public_prefix(fingerprint, min(self.public_tokens, len(tokens)) // tokens_per_block)
+        if self.inherited:
+            return Chain(self.inherited.root_for(fingerprint), tokens_per_block, tokens, public)
         return Chain(namespace_key(fingerprint, self.tenant, self.salt), tokens_per_block, tokens, public)
 
 

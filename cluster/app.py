@@ -17,8 +17,8 @@ from actors.serve.pinning import PinningRouter
 from actors.serve.replica import Replica
 from cluster.config import ClusterConfig, load_config
 from cluster.ingress.deployment import Ingress
+from cluster.ingress.stores import EmbeddedStores
 from cluster.transport import TRANSPORT_ENVIRONMENT
-from router.index.embedded import EmbeddedStore
 
 __all__ = ["build"]
 
@@ -56,7 +56,8 @@ def bind_replicas(
 ) -> tuple[Application, Application | str]:
     """The engines, and their index: a deployment, or the URL of a Redis."""
     pinned = {"request_router_class": PinningRouter}
-    index = config.redis_url or _deployment(EmbeddedStore, INDEX, request_router_config=pinned).bind()
+    embedded = _deployment(EmbeddedStores, INDEX, request_router_config=pinned)
+    index = config.redis_url or embedded.bind(config.responses)
     if config.ranks > 1:
         bundle = {"CPU": 1, "GPU": 1} if on_gpu else {"CPU": 1}
         options["placement_group_bundles"] = [dict(bundle) for _ in range(config.ranks)]

@@ -65,7 +65,7 @@ class _Key(NamedTuple):
 
     lark: str
     tenant: str
-    salt: str | None
+    namespace: bytes
 
 
 @dataclass(eq=False, slots=True)
@@ -93,7 +93,7 @@ class Grammars:
         lark, field = request.grammar
         if not self._info.end_tokens or not self._file.exists():
             raise InvalidRequestError(field, "needs a model with a tokenizer.json and an end token")
-        compilation = self._join(_Key(lark, request.cache.tenant, request.cache.salt))
+        compilation = self._join(_Key(lark, request.cache.tenant, request.cache.owner.namespace))
         try:
             compiled = await asyncio.shield(asyncio.wrap_future(compilation.result))
         except (OSError, ValueError, subprocess.CalledProcessError) as error:  # Not the grammar's fault.

@@ -23,8 +23,12 @@ from cluster.api.endpoint import Endpoint, Served
 from cluster.api.errors import ApiError, anthropic_error, error_response, rerank_error
 from cluster.api.responses.bodies import ResponseBody
 from cluster.api.responses.routes import create_response
+from cluster.api.responses.stored import stored_router
 from cluster.api.service import ClusterService
 from cluster.api.settings import ApiSettings, RerankSettings
+from cluster.api.store.client import StoreClient
+from cluster.api.store.contract import ResponseStore
+from cluster.api.store.embedded import EmbeddedResponses
 from cluster.api.tenants import Keyring, PublicPrefixes
 from cluster.api.transport import Exchange
 
@@ -65,8 +69,12 @@ def create_app(
     *,
     admin_key: str | None,
     loopback: bool,
+    responses: ResponseStore | None = None,
 ) -> FastAPI:
-    """Blocks while the tokenizer loads. Raises ValueError if the settings cannot be served."""
+    """Blocks while the tokenizer loads. Raises ValueError if the settings cannot be served.
+
+    With no store of `responses` that is shared with other apps, this one has its own.
+    """
     tokenizer = Tokenizer.load(model_path, settings)
     reranker = _reranker(tokenizer, settings.rerank)
     served = Served(
@@ -79,12 +87,14 @@ def create_app(
         Capacity.for_purges(len(settings.tenants)),
         Keyring(settings.tenants),
         PublicPrefixes(settings.public_prefixes, tokenizer),
+        StoreClient(responses or EmbeddedResponses(settings.responses)) if settings.responses.store else None,
     )
 
     # The interactive documentation pages would load their scripts from the internet.
     app = _App(title="Saltern", docs_url=None, redoc_url=None)
     for endpoint in ENDPOINTS:
         _add(app, endpoint, served)
+    app.include_router(stored_router(served))
     app.include_router(discovery_router(served))
     app.include_router(admin_router(service, admin_key, loopback))
     for kind in (ApiError, UnavailableError, HTTPException):

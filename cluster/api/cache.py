@@ -8,7 +8,7 @@ from starlette.responses import Response
 from actors.frontend.options import NamespaceOptions
 from actors.frontend.prompts import Prompt
 from actors.frontend.replies import CachedBlock
-from actors.requests import CachePolicy, InvalidRequestError
+from actors.requests import CachePolicy, InvalidRequestError, UnavailableError
 from cluster.api.endpoint import Body, Call
 from cluster.api.limits import check_reply
 from cluster.api.serializing import Rows
@@ -60,9 +60,20 @@ async def prefetch(call: Call, body: PrefetchBody) -> Response:
 
 
 async def purge(call: Call, body: PurgeBody) -> Response:
-    """Forget the caller's pages under one `cache_salt`, or all of them, everywhere."""
+    """Forget the caller's pages and stored responses under one `cache_salt`, or all of them, everywhere."""
     if body.all == (body.cache_salt is not None):
         raise InvalidRequestError("cache_salt", 'give either a salt, or "all": true')
     owner = Owner.of(call.tenant.name, body.cache_salt)
-    pages = await call.served.service.purge(Scope(owner.tenant) if body.all else Scope(*owner))
+    scope, away = Scope(owner.tenant) if body.all else Scope(*owner), False
+    # Responses go first, so that no request can continue one and leave new pages after the pages' purge.
+    if client := call.served.store:
+        try:
+            await client.ask(lambda store: store.purge(scope))
+        except UnavailableError:
+            away = True
+    pages = await call.served.service.purge(scope)
+    if away:
+        raise UnavailableError(
+            "the pages are purged, but the store of responses does not answer; send it again"
+        )
     return json_response({"replicas": [{"id": name, "pages": count} for name, count in pages.items()]})

@@ -28,6 +28,7 @@ from cluster.api.limits import check_sizes, parse_json, read_body
 from cluster.api.serializing import dump_pieces
 from cluster.api.service import ClusterService
 from cluster.api.settings import Limits, Tenant
+from cluster.api.store.client import StoreClient
 from cluster.api.tenants import Keyring, PublicPrefixes, Terms
 from cluster.api.transport import BodyWriter, WholeReply, while_connected
 
@@ -66,6 +67,7 @@ class Served:
     purge_capacity: Capacity
     keyring: Keyring
     public_prefixes: PublicPrefixes
+    store: StoreClient | None  # None if the operator has turned stored responses off.
 
     def check_name(self, name: str | None) -> None:
         if name and name != self.name:

@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from itertools import islice
 
-from pydantic_core import to_json
+from pydantic_core import PydanticSerializationError, to_json
 
 from actors.frontend.allowance import Allowance
+from actors.requests import InvalidRequestError
 from actors.threads import checkpoint
 
 PIECE_BYTES = 2**16
@@ -33,6 +34,14 @@ def dump_pieces(content: object, allowance: Allowance) -> list[bytes]:
             piece.clear()
     allowance.hold(len(piece))
     return [*pieces, bytes(piece)]
+
+
+def dump_checked(content: object, field: str, allowance: Allowance) -> bytes:
+    """For what a caller sent in `field`."""
+    try:
+        return b"".join(dump_pieces(content, allowance))
+    except (PydanticSerializationError, UnicodeEncodeError):
+        raise InvalidRequestError(field, "is not valid Unicode: it holds a lone surrogate") from None
 
 
 def _parts(content: object) -> Iterator[bytes]:

@@ -63,6 +63,15 @@ class RerankSettings(Settings):
         return label
 
 
+class StoreSettings(Settings):
+    """Of stored responses."""
+
+    store: bool = True
+    quota: Size = 128 * 2**20  # For each tenant.
+    lifetime_s: float = Field(default=24 * 3600, gt=0, le=10 * 365 * 24 * 3600)
+    trust_redis_persistence: bool = False
+
+
 class Tenant(Settings):
     name: str = Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,62}$")
     # The name of a variable. Narrower than it could be, so that a key written here by mistake is refused.
@@ -75,6 +84,7 @@ class ApiSettings(ChatSettings):
     served_model_name: str | None = Field(default=None, min_length=1)
     limits: Limits = Field(default_factory=Limits)
     rerank: RerankSettings = Field(default_factory=RerankSettings)
+    responses: StoreSettings = Field(default_factory=StoreSettings)
     tenants: list[Tenant] = Field(default_factory=list, max_length=1024)
     public_prefixes: list[str] = Field(default_factory=list, max_length=256)
 

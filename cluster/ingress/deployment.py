@@ -38,7 +38,15 @@ def _routes(dispatcher: Dispatcher, config: ClusterConfig, *, loopback: bool) ->
             "No tenants are configured, so anyone who can reach this server may use it and purge its cache."
         )
     with _without_torch():
-        app = create_app(dispatcher, path, config.model_name, config, admin_key=admin_key, loopback=loopback)
+        app = create_app(
+            dispatcher,
+            path,
+            config.model_name,
+            config,
+            admin_key=admin_key,
+            loopback=loopback,
+            responses=dispatcher.responses,
+        )
     app.include_router(monitoring_router(dispatcher.readings, config, admin_guard(admin_key, loopback)))
     return app
 

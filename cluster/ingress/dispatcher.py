@@ -32,12 +32,14 @@ from actors.serve.peers import PeerFetch
 from actors.serve.pinning import PinnedHandle
 from actors.serve.replica import ReplicaInfo
 from actors.serve.tracing import REQUEST_ID
+from cluster.api.store.contract import ResponseStore
 from cluster.config import ClusterConfig
 from cluster.ingress.failover import Progress
 from cluster.ingress.member import POLL_S
 from cluster.ingress.prompts import RoutedPrompt
 from cluster.ingress.purging import ClusterPurger
 from cluster.ingress.replica_set import Answers, ReplicaSet
+from cluster.ingress.stores import open_responses
 from kvcache.events import CacheEvent, PageRecord
 from kvcache.keys import Chain, Scope
 from kvcache.tiers import Tier
@@ -59,7 +61,14 @@ _EVENT_POLL_S = 0.2
 class Dispatcher:
     """A `ClusterService`. Make it on the event loop that will use it."""
 
-    def __init__(self, config: ClusterConfig, replica_set: ReplicaSet, index: IndexStore) -> None:
+    def __init__(
+        self,
+        config: ClusterConfig,
+        replica_set: ReplicaSet,
+        index: IndexStore,
+        responses: ResponseStore | None = None,
+    ) -> None:
+        self.responses = responses
         self._config = config
         self._replica_set = replica_set
         self._index = index
@@ -85,7 +94,13 @@ class Dispatcher:
     def connect(
         cls, config: ClusterConfig, replicas: DeploymentHandle[Any], index: IndexAddress
     ) -> "Dispatcher":
-        return cls(config, ReplicaSet(PinnedHandle(replicas), config), open_index(index, replicas.app_name))
+        responses = open_responses(index, replicas.app_name, config.responses)
+        return cls(
+            config,
+            ReplicaSet(PinnedHandle(replicas), config),
+            open_index(index, replicas.app_name),
+            responses,
+        )
 
     async def settle(self) -> None:
         """Wait while there are replicas and none of them can be used yet."""
@@ -110,6 +125,8 @@ class Dispatcher:
             task.cancel()
         await asyncio.wait(self._tasks)
         await self._index.close()
+        if self.responses:
+            await self.responses.close()
 
     @property
     def info(self) -> ModelInfo:

@@ -18,6 +18,7 @@ TEXT = "Salt is won from sea water in shallow ponds, where sun and wind do the w
 FIELDS = {
     "prompt": TEXT,
     "messages": [{"role": "user", "content": TEXT}],
+    "input": TEXT,
     "max_tokens": 1,
     "query": TEXT,
     "items": [" Yes", " No"],
@@ -38,7 +39,7 @@ CASES = [
     (path, name)
     for path, known in MODEL_ROUTES.items()
     for name, extra in VARIANTS.items()
-    if set(extra) <= set(known)
+    if set(extra) <= set(known) and not (path == "/v1/responses" and "n" in extra)
 ]
 
 
@@ -55,13 +56,18 @@ def ask(http, path, **body):
     if not body.get("stream"):
         return response.json()
     *_, usage, done = response.text.strip().split("\n\n")
+    if path == "/v1/responses":
+        return json.loads(done.partition("data: ")[2])["response"]
     assert done == "data: [DONE]" or done.startswith("event: message_stop")
     return json.loads(usage.partition("data: ")[2])
 
 
 def cached(reply):
     usage = reply["usage"]
-    if "input_tokens" in usage:
+    if "input_tokens_details" in usage:
+        tokens = usage["input_tokens_details"]["cached_tokens"]
+        computed = usage["input_tokens"] - tokens
+    elif "input_tokens" in usage:
         tokens, computed = usage["cache_read_input_tokens"], usage["input_tokens"]
     else:
         tokens = usage["prompt_tokens_details"]["cached_tokens"]
@@ -110,6 +116,22 @@ def test_a_request_that_stores_nothing_still_reads(http, path):
     body = fields_for(path) | {"cache_salt": secrets.token_hex()}
     hits = [cached(ask(http, path, **body, cache_store=store)) for store in (False, True, False)]
     assert hits[0] == hits[1] == 0 < hits[2]
+
+
+def test_a_stored_response_is_continued_in_its_namespace_until_a_purge(http):
+    salt, path = secrets.token_hex(), "/v1/responses"
+    reply = ask(http, path, input=TEXT, max_output_tokens=4, temperature=0, cache_salt=salt)
+    for _ in range(2):
+        before = reply["usage"]["input_tokens"]
+        reply = ask(http, path, input=TEXT, max_output_tokens=4, previous_response_id=reply["id"])
+        assert cached(reply) > before - TOKENS_PER_BLOCK
+    assert http.get(f"{path}/{reply['id']}").json() == reply
+    items = http.get(f"{path}/{reply['id']}/input_items", params={"order": "asc"}).json()["data"]
+    whole = {"input": items, "max_output_tokens": 1, "cache_salt": salt, "cache_store": False}
+    assert cached(ask(http, path, **whole)) >= reply["usage"]["input_tokens"] - TOKENS_PER_BLOCK
+    ask(http, "/v1/cache/purge", cache_salt=salt)
+    assert http.get(f"{path}/{reply['id']}").status_code == 404
+    assert cached(ask(http, path, **whole)) == 0
 
 
 @pytest.mark.parametrize(

@@ -66,7 +66,7 @@ class ResponseBody(GenerationBody):
 
     input: Annotated[
         list[Item], Field(fail_fast=True), BeforeValidator(_as_items, json_schema_input_type=str | list[Item])
-    ] = []
+    ] = Field(default=[])
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool = True

@@ -79,14 +79,18 @@ _Parts = Annotated[list[Part], Field(fail_fast=True)]
 class Item(Lenient):
     type: str = "message"
     role: Literal["system", "developer", "user", "assistant"] = "assistant"
-    content: Annotated[_Parts, BeforeValidator(as_parts, json_schema_input_type=str | list[Part])] = []
-    summary: _Parts = []
+    content: Annotated[_Parts, BeforeValidator(as_parts, json_schema_input_type=str | list[Part])] = Field(
+        default=[]
+    )
+    summary: _Parts = Field(default=[])
     call_id: str = ""
     namespace: str | None = None
     name: str = ""
     arguments: str = ""
     input: str = ""
-    output: Annotated[_Parts, BeforeValidator(_as_result, json_schema_input_type=str | list[Part])] = []
+    output: Annotated[_Parts, BeforeValidator(_as_result, json_schema_input_type=str | list[Part])] = Field(
+        default=[]
+    )
 
     @model_validator(mode="before")
     @classmethod

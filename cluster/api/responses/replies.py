@@ -3,20 +3,18 @@
 import time
 from collections import deque
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from contextlib import AsyncExitStack, aclosing
 from itertools import count
 from typing import Any
 
-from pydantic_core import PydanticSerializationError
-
 from actors.frontend.conversation import Conversation
 from actors.frontend.replies import Choice, Usage
-from actors.requests import InvalidRequestError
 from cluster.api.endpoint import Call, cache_fields
 from cluster.api.errors import ApiError
 from cluster.api.responses.output import Output
+from cluster.api.responses.storing import Reservation
 from cluster.api.responses.tools import Toolbox
-from cluster.api.serializing import dump, dump_pieces
+from cluster.api.serializing import dump, dump_checked
 
 _COPIES = 4  # Of what a response repeats of its request: its own, and those in events on their way out.
 
@@ -27,23 +25,25 @@ class ResponseWriter:
     def __init__(
         self,
         call: Call,
-        response_id: str,
+        reservation: Reservation,
         echoed: dict[str, Any],
         toolbox: Toolbox,
         conversation: Conversation,
     ) -> None:
         self._call = call
+        self._reservation = reservation
         self._conversation = conversation
         self._output = Output(toolbox)
         self._numbers = count()
         own = {
-            "id": response_id,
+            "id": reservation.name,
             "object": "response",
             "created_at": int(call.began_at),
             "model": call.served.name,
         }
         self._head = b",".join(
-            dump(name) + b":" + serialized(call, name, value) for name, value in (own | echoed).items()
+            dump(name) + b":" + dump_checked(value, name, call.admission)
+            for name, value in (own | echoed).items()
         )
         call.admission.hold(_COPIES * len(self._head))
 
@@ -55,7 +55,8 @@ class ResponseWriter:
 
     async def events(self) -> AsyncGenerator[bytes, None]:
         chunks, begun = self._call.chunks(self._conversation, self._deltas), False
-        async with aclosing(chunks):
+        async with aclosing(chunks), AsyncExitStack() as ending:
+            ending.callback(self._reservation.release)
             async for chunk in chunks:
                 events = []
                 if not begun:
@@ -79,11 +80,17 @@ class ResponseWriter:
         ending: dict[str, Any] = {"completed_at": int(time.time())}
         if status == "incomplete":
             ending = {"incomplete_details": {"reason": "max_output_tokens"}}
-        return self._response(status, **ending, usage=_usage(usage), **cache_fields(usage))
+        ending |= {"usage": _usage(usage)} | cache_fields(usage)
+        response = self._response(status, **ending)
+        if self._reservation.held and not await self._reservation.fill(self._output.items, response):
+            return self._response(status, **ending)  # It now says that it is not stored.
+        return response
 
     def _response(self, status: str, **fields: object) -> bytes:
         unset = dict.fromkeys(("error", "incomplete_details", "completed_at", "usage"))
-        rest = {"status": status, "store": False, "output": self._output.items} | unset | fields
+        rest = (
+            {"status": status, "store": self._reservation.held, "output": self._output.items} | unset | fields
+        )
         return b"{" + self._head + b"," + dump(rest)[1:]
 
     def _deltas(self, piece: Choice) -> bytes:
@@ -95,13 +102,6 @@ class ResponseWriter:
     def _event(self, kind: str, fields: dict[str, Any], more: bytes = b"") -> bytes:
         data = dump({"type": kind, "sequence_number": next(self._numbers), **fields})
         return b"event: %b\ndata: %b%b}\n\n" % (kind.encode(), data[:-1], more)
-
-
-def serialized(call: Call, field: str, value: object) -> bytes:
-    try:
-        return b"".join(dump_pieces(value, call.admission))
-    except (PydanticSerializationError, UnicodeEncodeError):
-        raise InvalidRequestError(field, "is not valid Unicode: it holds a lone surrogate") from None
 
 
 def _status(choice: Choice) -> str:

@@ -1,0 +1,47 @@
+"""How an ingress reaches the stored responses: in Redis, or in the process of the embedded index."""
+
+import os
+from typing import Any, cast
+
+from actors.serve.index import IndexAddress
+from actors.serve.pinning import PinnedHandle
+from cluster.api.settings import StoreSettings
+from cluster.api.store.contract import ResponseStore
+from cluster.api.store.embedded import EmbeddedResponses
+from cluster.ingress.redis_responses import RedisResponses
+from router.index.embedded import EmbeddedStore
+
+
+class EmbeddedStores(EmbeddedStore):
+    """The index and the responses, in one process. If it dies, Serve starts an empty one."""
+
+    def __init__(self, settings: StoreSettings) -> None:
+        super().__init__()
+        self._responses = EmbeddedResponses(settings)
+
+    async def responses(self, method: str, *args: Any) -> Any:
+        return await getattr(self._responses, method)(*args)
+
+    async def check_health(self) -> None:
+        """Serve calls this every few seconds."""
+        self._responses.sweep()
+
+
+def open_responses(address: IndexAddress, app_name: str, settings: StoreSettings) -> ResponseStore:
+    if isinstance(address, str):
+        # Unlike the index's scope, this one outlasts the Ray cluster: a later one must be able to purge them.
+        return RedisResponses(address, os.environ.get("SALTERN_PURGE_SCOPE") or app_name, settings)
+    return cast(ResponseStore, _HostedResponses(PinnedHandle(address)))
+
+
+class _HostedResponses:
+    """Passes each call of a `ResponseStore` to `EmbeddedStores`."""
+
+    def __init__(self, host: PinnedHandle) -> None:
+        self._host = host
+
+    def __getattr__(self, method: str) -> Any:
+        return lambda *args: self._host.call(None, "responses", method, *args, caller=method)
+
+    async def close(self) -> None:
+        """Serve owns the connection."""
