@@ -158,6 +158,8 @@ LONG = "~" * (CONTEXT + 1)
         ("/v1/completions", {"prompt": LONG * 100}),
         (CHAT, {"messages": [{"role": "user", "content": LONG}]}),
         (CHAT, {"max_tokens": CONTEXT}),
+        ("/v1/responses", {"input": LONG}),
+        ("/v1/responses", {"input": "a", "max_output_tokens": CONTEXT}),
         ("/v1/score", {"query": LONG, "items": ["a"], "label_token_ids": [5]}),
         ("/v1/rerank", {"query": "a", "documents": [LONG]}),
     ],
