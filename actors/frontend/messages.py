@@ -14,7 +14,7 @@ from actors.requests import InvalidRequestError
 
 _MAX_ARGUMENT_VALUES = 2**18  # They are JSON within JSON, which the limits on a body do not see.
 _IMAGE_PARTS = ("image_url", "image", "input_image")
-IMAGE_PLACEHOLDER = "[An image was left out: this model reads only text.]"
+IMAGE_PLACEHOLDER, FILE_PLACEHOLDER = "[image omitted]", "[file omitted]"
 
 
 _ChoiceOfTools = Annotated[

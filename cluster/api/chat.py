@@ -107,6 +107,6 @@ async def chat(call: Call, body: ChatBody) -> Response:
         conversation = await call.prepare(prepare)
     except InvalidRequestError as error:
         if error.field == "max_tokens" and body.max_completion_tokens:
-            raise InvalidRequestError("max_completion_tokens", error.reason) from None
+            error.field = "max_completion_tokens"
         raise
     return await ChatWriter(call, options, conversation).respond()

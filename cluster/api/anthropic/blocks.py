@@ -6,12 +6,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from actors.frontend.messages import IMAGE_PLACEHOLDER, Message, TextPart, as_parts
+from actors.frontend.messages import FILE_PLACEHOLDER, IMAGE_PLACEHOLDER, Message, TextPart, as_parts
 from actors.frontend.options import CacheBreakpoint, CacheControl, Lenient
 from actors.frontend.tools import CalledFunction, PastCall, Tool
 from actors.requests import InvalidRequestError
 
-_DOCUMENT_PLACEHOLDER = "[A document was left out: this model reads only plain text.]"
 _NEEDED = {
     "text": ("text",),
     "tool_use": ("id", "name", "input"),
@@ -116,7 +115,7 @@ class Block(Lenient):
         if self.type == "image" or self.source is None:
             return [_part(IMAGE_PLACEHOLDER, self.cache_control)]
         if self.type == "document" and self.source.type not in _TEXT_SOURCES:
-            return [_part(_DOCUMENT_PLACEHOLDER, self.cache_control)]
+            return [_part(FILE_PLACEHOLDER, self.cache_control)]
         address = self.source.data if self.type == "search_result" else ""
         about = {"Title": self.title, "Source": address, "Context": self.context}
         return [

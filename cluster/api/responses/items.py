@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from actors.frontend.messages import Message, TextPart, as_parts
+from actors.frontend.messages import FILE_PLACEHOLDER, IMAGE_PLACEHOLDER, Message, TextPart, as_parts
 from actors.frontend.options import CacheBreakpoint, Lenient
 from actors.frontend.tools import CalledFunction, PastCall
 from actors.requests import InvalidRequestError
@@ -26,7 +26,7 @@ _HOSTED = frozenset(
     """web_search_call file_search_call code_interpreter_call image_generation_call mcp_call mcp_list_tools
     tool_search_call tool_search_output""".split()  # noqa: SIM905
 )
-_PLACEHOLDERS = {"input_image": "[image omitted]", "input_file": "[file omitted]"}
+_PLACEHOLDERS = {"input_image": IMAGE_PLACEHOLDER, "input_file": FILE_PLACEHOLDER}
 _TEXTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
 
 

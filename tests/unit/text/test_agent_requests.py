@@ -113,10 +113,10 @@ async def test_documents_and_search_results_are_read(server):
 
 async def test_what_cannot_be_read_is_a_placeholder_from_a_tool_and_refused_from_a_user(server):
     prompt = await server.prompt(messages=ASK["messages"] + tool_turn(text("Look."), IMAGE, PDF))
-    assert "Look.\n[An image was left out" in prompt and "[A document was" in prompt and "AAAA" not in prompt
+    assert "Look.\n[image omitted]\n[file omitted]</s>" in prompt
     parts = [{"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}]
     result = {"role": "tool", "tool_call_id": "1", "content": parts}
-    assert "[An image was left out" in await server.prompt(CHAT, messages=[*ASK["messages"], result])
+    assert "[image omitted]" in await server.prompt(CHAT, messages=[*ASK["messages"], result])
     for path, content in ((MESSAGES, [IMAGE]), (MESSAGES, [PDF]), (CHAT, parts)):
         reply = await server.post(path, messages=[{"role": "user", "content": content}])
         assert (reply.status_code, reply.json()["error"]["param"]) == (400, "messages[0].content[0].type")
@@ -158,6 +158,7 @@ LONG = "~" * (CONTEXT + 1)
         ("/v1/completions", {"prompt": LONG * 100}),
         (CHAT, {"messages": [{"role": "user", "content": LONG}]}),
         (CHAT, {"max_tokens": CONTEXT}),
+        (CHAT, {"max_tokens": None, "max_completion_tokens": CONTEXT}),
         ("/v1/responses", {"input": LONG}),
         ("/v1/responses", {"input": "a", "max_output_tokens": CONTEXT}),
         ("/v1/score", {"query": LONG, "items": ["a"], "label_token_ids": [5]}),
