@@ -139,6 +139,17 @@ def test_every_ingress_reports_the_whole_cluster(cluster, client):
     assert httpx.get(f"{cluster.url}/metrics", trust_env=False).status_code == 200
 
 
+def test_stored_responses_are_in_redis_for_every_ingress_until_a_purge(client, redis_server):
+    body, reply = {"input": "Hello", "max_output_tokens": 2}, {"id": None}
+    for turn in range(6):
+        salt = None if turn else "stored"
+        reply = client.post("/v1/responses", body | {"previous_response_id": reply["id"], "cache_salt": salt})
+    with redis.Redis.from_url(redis_server.url) as store:
+        assert len(store.keys("saltern:responses:*")) == 3
+        client.post("/v1/cache/purge", {"cache_salt": "stored"})
+        assert not store.keys("saltern:responses:*")
+
+
 def test_a_rolling_update_to_other_limits_and_blocks_loses_no_request(cluster, client, settings):
     old, tokens = members(cluster), prompt("long", 50)
     expected = client.cold(tokens, 450).text

@@ -105,7 +105,7 @@ class Toolbox:
         self.functions: list[Tool] = []
         self._calls: dict[str, dict[str, str]] = {}
         for space, tool in _members(tools):
-            name = flat_name(space and space.name, tool.name)
+            name = flat_name(space.name if space else None, tool.name)
             first = space and space.tools[0] is tool  # A namespace is described once.
             try:
                 function = tool.as_function(name, space.description if space and first else None)

@@ -94,11 +94,11 @@ class EmbeddedResponses:
 
     async def find(self, tenant: Key, name: str) -> Entry | None:
         record = self._stored(tenant, name)
-        return record and Entry(record.namespace, len(record.reply), record.history_bytes)
+        return Entry(record.namespace, len(record.reply), record.history_bytes) if record else None
 
     async def reply(self, tenant: Key, name: str) -> bytes | None:
         record = self._stored(tenant, name)
-        return record and record.reply
+        return record.reply if record else None
 
     async def history(self, tenant: Key, name: str) -> list[bytes] | None:
         record, turns = self._stored(tenant, name), []
