@@ -17,6 +17,7 @@ from actors.frontend.replies import CachedBlock, Chunk, Reply, Scores
 from actors.frontend.scoring import Scoring, score
 from actors.frontend.settings import ChatSettings
 from actors.frontend.tokenizer import Tokenizer
+from actors.frontend.truncation import truncating
 from actors.requests import InvalidRequestError
 from kvcache.keys import Chain, Key, namespace_key
 from kvcache.tiers import Tier
@@ -125,12 +126,16 @@ class Engine:
 
     def _completion(self, prompt: object, options: dict[str, Any]) -> Conversation:
         asked = _Completion.parse(options | {"prompt": prompt})
-        prompts = self._encoder.prompts(asked.prompt, add_special_tokens=asked.add_special_tokens)
+        if asked.thinking_token_budget is not None:
+            raise InvalidRequestError("thinking_token_budget", "needs messages, and not a prompt")
+        prompts = truncating(self._encoder, asked).prompts(
+            asked.prompt, add_special_tokens=asked.add_special_tokens
+        )
         return Conversation(self._core, self._encoder, prompts, asked)
 
     def _chat(self, messages: object, options: dict[str, Any]) -> Conversation:
         asked = _Chat.parse(options | {"messages": messages})
-        return Conversation(self._core, self._encoder, [self._encoder.chat(asked)], asked)
+        return Conversation(self._core, self._encoder, [truncating(self._encoder, asked).chat(asked)], asked)
 
     def _conversation(self, prompt: object, options: dict[str, Any]) -> Conversation:
         return self._chat(prompt, options) if _is_chat(prompt) else self._completion(prompt, options)

@@ -99,6 +99,15 @@ class Grammar(NamedTuple):
     field: str  # The option that asked for it, which is blamed if it cannot be enforced.
 
 
+class ThinkingBudget(NamedTuple):
+    """A reply that is still thinking after so many tokens is made to go on with `closing`."""
+
+    tokens: int
+    start: str  # A reply thinks only if it begins with this. Empty if the prompt has opened the thinking.
+    end: str  # It has stopped thinking once it has written this.
+    closing: tuple[int, ...]
+
+
 @dataclass(frozen=True, slots=True)
 class GenerateRequest:
     """One choice of one prompt. Stop strings are the caller's business: it closes the stream."""
@@ -115,6 +124,10 @@ class GenerateRequest:
     family: str | None = None  # Requests of one family have the same prompt, and fork from one another.
     grammar: Grammar | None = None
     open_ended: bool = False  # The caller set no `max_tokens`, so a shorter context may lower it.
+    allowed_tokens: tuple[int, ...] = ()  # Empty allows all.
+    bad_words: tuple[tuple[int, ...], ...] = ()  # Runs of tokens that may not be generated.
+    thinking: ThinkingBudget | None = None
+    priority: int = 0  # Among its tenant's waiting requests, the lowest starts first.
 
 
 @dataclass(frozen=True, slots=True)
@@ -125,6 +138,7 @@ class ScoreRequest:
     apply_softmax: bool = False
     item_first: bool = False
     cache: CachePolicy = field(default_factory=CachePolicy)
+    priority: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -139,6 +153,7 @@ class BeamRequest:
     stop_tokens: frozenset[int] = frozenset()
     min_tokens: int = 0
     logprobs: int | None = None
+    priority: int = 0
 
 
 Request = GenerateRequest | ScoreRequest | BeamRequest
@@ -191,6 +206,7 @@ class Update:
     beams: list[Beam] = field(default_factory=list)  # On a beam search's only update, best first.
     report: CacheReport | None = None  # On the first update.
     finish: FinishReason | None = None  # On the last.
+    prompt_ranks: list[int] = field(default_factory=list)  # Beside `prompt_logprobs`. The likeliest has 1.
 
     def extend(self, later: "Update") -> None:
         """Take in the next update of the same request, which has only these."""

@@ -136,6 +136,7 @@ class SpanResult:
     target_logprobs: list[TokenLogprob] = field(default_factory=list)
     scores: list[list[float]] = field(default_factory=list)  # One list for each of `Labels.rows`.
     error: str | None = None  # This span alone failed, for instance on logits that are not finite.
+    target_ranks: list[int] = field(default_factory=list)  # Beside `target_logprobs`. The likeliest has 1.
 
 
 class StepResult(NamedTuple):
@@ -148,7 +149,7 @@ class LaunchedStep(Protocol):
     """A step whose forward pass is queued. Its `sample` comes before the next step's launch."""
 
     def sample(self, allowed: Mapping[int, bytes]) -> None:
-        """Queue the draws. `allowed` has a mask like `SampleSpec.allowed` for each row with a grammar."""
+        """Queue the draws. `allowed` has a mask like `SampleSpec.allowed` for each row that has one."""
 
     def result(self) -> StepResult:
         """Wait for the step's end."""

@@ -1,7 +1,8 @@
 """A queue in which tenants take turns."""
 
+from bisect import insort
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import zip_longest
 from typing import Generic, TypeVar
 
@@ -30,6 +31,11 @@ class TenantQueue(Generic[T]):
 
     def append(self, tenant: str, item: T) -> None:
         self._lines.setdefault(tenant, deque()).append(item)
+        self._count += 1
+
+    def insert(self, tenant: str, item: T, rank: Callable[[T], int]) -> None:
+        """Behind the tenant's items of the same or a lower rank, and before the others."""
+        insort(self._lines.setdefault(tenant, deque()), item, key=rank)
         self._count += 1
 
     def remove(self, tenant: str, item: T, *, served: bool = False) -> None:

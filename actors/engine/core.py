@@ -20,6 +20,7 @@ from actors.engine.purging import Purger
 from actors.engine.reporting import status_of
 from actors.engine.scheduler import Scheduler, SchedulerLimits
 from actors.engine.startup import Placement, open_parts
+from actors.engine.thinking import Decode, load_decoder
 from actors.requests import GenerateRequest, Request, Shortcut, UnavailableError, Update
 from actors.step import LaunchedStep, Step
 from actors.streams import Mailboxes
@@ -52,6 +53,8 @@ class EngineCore:
     def __init__(self, config: EngineConfig, place: Placement = _ALONE) -> None:
         self._config = config
         self._closing = threading.Lock()
+        self._loading = threading.Lock()
+        self._decode: Decode | None = None
         self._readers: dict[asyncio.AbstractEventLoop, tuple[Outlet, Mailboxes]] = {}  # With open streams.
         # Should the start fail, all is given back, so that another in this process finds the disk tier free.
         with ExitStack() as ranks, ExitStack() as stores:
@@ -90,12 +93,14 @@ class EngineCore:
             ranks.pop_all()
 
     async def submit(self, request: Request, outlet: Outlet, stream: int, fetched: range = range(0)) -> None:
-        """Start a request whose output goes to `outlet`. Only a grammar makes this wait.
+        """Start a request whose output goes to `outlet`. Only a grammar, or the first thinking budget, waits.
 
         `fetched` are the blocks that were just imported from a peer, to be reported as such.
         """
         matcher = await self._grammars.matcher(request) if isinstance(request, GenerateRequest) else None
-        job = self._intake.job_for(request, matcher)
+        if isinstance(request, GenerateRequest) and request.thinking and self._decode is None:
+            await asyncio.to_thread(self._load_decoder)
+        job = self._intake.job_for(request, matcher, self._decode)
         job.id, job.fetched = outlet.job_id(stream), fetched
         self._loop.submit(job, outlet)
 
@@ -160,6 +165,10 @@ class EngineCore:
                 self._stores.close()
         finally:
             self._parts.runner.close()
+
+    def _load_decoder(self) -> None:
+        with self._loading:
+            self._decode = self._decode or load_decoder(self.checkpoint.path)
 
     def _report(self) -> None:
         self.status = status_of(self._scheduler, self._parts)

@@ -2,25 +2,17 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Protocol
 
 from actors.engine.job import Job
+from actors.engine.masks import Masks
 from actors.engine.sequence import Sequence
+from actors.engine.thinking import NEVER
 from actors.requests import GenerateRequest, InvalidRequestError, TokenLogprob
 from actors.step import NewRow, SampleSpec, Span, SpanResult, Targets
 from kvcache import Chain
 
 MOST_ROW_STOPS = 8  # The stop tokens that a row looks for. A job with more looks for them itself.
 _NO_TOKENS: frozenset[int] = frozenset()
-
-
-class Constraint(Protocol):
-    """What decides, token by token, which may come next."""
-
-    allowed: bytes  # As `SampleSpec.allowed`.
-
-    def advance(self, token: int) -> None:
-        """Raises `InvalidRequestError` if it cannot go on."""
 
 
 @dataclass(eq=False)
@@ -35,7 +27,7 @@ class Generation(Job):
         self,
         request: GenerateRequest,
         chain: Chain,
-        constraint: Constraint | None = None,
+        masks: Masks | None = None,
         shared: FamilyPrompt | None = None,
     ) -> None:
         self._shared = shared
@@ -44,15 +36,13 @@ class Generation(Job):
         seq = Sequence(chain, tokens, len(request.prompt), request.cache)
         super().__init__(request.cache, [seq])
         self.family = request.family
-        self.constraint = constraint
+        self.masks = masks
+        self._masked_tokens = len(tokens)  # Those that `masks` has heard of.
         self.stop_tokens = request.stop_tokens
         self.limit = len(request.prompt) + request.max_tokens - 1  # The most tokens that it computes.
         self._request = request
-        self._reads_tokens = (
-            constraint is not None
-            or request.logprobs is not None
-            or len(request.stop_tokens) > MOST_ROW_STOPS
-        )
+        self._reads_tokens = request.logprobs is not None or len(request.stop_tokens) > MOST_ROW_STOPS
+        self._prompt_ranks: list[int] = []
         self._prompt_logprobs: list[TokenLogprob] = []
         if request.prompt_logprobs is not None:
             seq.max_hit = 0
@@ -68,9 +58,16 @@ class Generation(Job):
         return bool(settled) and first <= seq.computed + seq.in_flight < self.limit
 
     @property
-    def watches(self) -> bool:
+    def guided_from(self) -> int:
+        """From so many computed tokens on, each draw waits for the one before it, and for its mask.
+
+        That is two draws before the first mask, since the next may have been queued when a token lands.
+        """
+        return self.seqs[0].prompt_tokens + self.masks.wakes_at - 2 if self.masks else NEVER
+
+    def watches(self, computed: int) -> bool:
         """Whether it must see each token as it is drawn."""
-        return self._reads_tokens or not self.reported
+        return self._reads_tokens or not self.reported or computed >= self.guided_from
 
     def new_row(self, row: int, spans: Mapping[Job, int]) -> NewRow:
         request, seq = self._request, self.seqs[0]
@@ -100,7 +97,7 @@ class Generation(Job):
         made = seq.goal - seq.prompt_tokens
         if start + count == seq.goal and made < request.max_tokens:
             banned = request.stop_tokens if made < request.min_tokens else _NO_TOKENS
-            allowed = self.constraint.allowed if self.constraint else None
+            allowed = self.masks.allowed if self.masks else None
             draw = SampleSpec(
                 request.sampling, seq.tokens, seq.prompt_tokens, banned, request.logprobs, allowed
             )
@@ -117,12 +114,14 @@ class Generation(Job):
     def apply(self, seq: Sequence, span: Span, result: SpanResult) -> None:
         if seq.max_hit is not None:
             self._prompt_logprobs[span.start : span.end] = result.target_logprobs
+            self._prompt_ranks[span.start : span.end] = result.target_ranks
             seq.max_hit = len(self._prompt_logprobs)  # Rows that have been read may come from the cache.
         if seq.computed < seq.goal:
             return
         update = self.outbox()
         if seq.max_hit is not None:
             update.prompt_logprobs, seq.max_hit = self._prompt_logprobs, None
+            update.prompt_ranks = self._prompt_ranks
         if result.token is None:
             update.finish, self.done = "length", True
         else:
@@ -139,8 +138,10 @@ class Generation(Job):
             update.finish, self.done = "stop", True
         elif self.seqs[0].goal > self.limit:
             update.finish, self.done = "length", True
-        elif self.constraint:
+        elif self.masks:
+            unheard = self.seqs[0].tokens[self._masked_tokens :]
+            self._masked_tokens += len(unheard)
             try:
-                self.constraint.advance(token)
+                self.masks.advance(unheard)
             except InvalidRequestError as error:
                 self.done, self.error = True, error

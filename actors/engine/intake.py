@@ -5,9 +5,11 @@ from functools import partial
 from weakref import WeakValueDictionary
 
 from actors.engine.beams import BeamSearch, beams_fit
-from actors.engine.generation import Constraint, FamilyPrompt, Generation
+from actors.engine.generation import FamilyPrompt, Generation
 from actors.engine.job import Job
+from actors.engine.masks import Constraint, Masks
 from actors.engine.scoring import scoring_job
+from actors.engine.thinking import Decode
 from actors.requests import BeamRequest, GenerateRequest, InvalidRequestError, Request, ScoreRequest
 from kvcache import KvCacheManager
 
@@ -25,7 +27,15 @@ class Intake:
         self._max_num_tokens = max_num_tokens
         self._families: WeakValueDictionary[str, FamilyPrompt] = WeakValueDictionary()
 
-    def job_for(self, request: Request, constraint: Constraint | None = None) -> Job:
+    def job_for(
+        self, request: Request, grammar: Constraint | None = None, decode: Decode | None = None
+    ) -> Job:
+        """A request with a thinking budget needs `decode`."""
+        job = self._job(request, grammar, decode)
+        job.priority = request.priority
+        return job
+
+    def _job(self, request: Request, grammar: Constraint | None, decode: Decode | None) -> Job:
         if request.cache.salt == "":
             raise InvalidRequestError("cache_salt", "must not be empty")
         try:
@@ -52,10 +62,21 @@ class Intake:
         self._check_tokens("prompt", request.generated)
         self._check_length("prompt", len(request.prompt) + len(request.generated))
         self._check_tokens("logit_bias", list(request.sampling.logit_bias))
+        masks = self._masks(request, grammar, decode)
         if family is None:
-            return Generation(request, chain(request.prompt), constraint)
+            return Generation(request, chain(request.prompt), masks)
         shared = self._families[family] = shared or FamilyPrompt(chain(request.prompt))
-        return Generation(request, shared.chain.copy(), constraint, shared)
+        return Generation(request, shared.chain.copy(), masks, shared)
+
+    def _masks(
+        self, request: GenerateRequest, grammar: Constraint | None, decode: Decode | None
+    ) -> Masks | None:
+        if not (grammar or request.allowed_tokens or request.bad_words or request.thinking):
+            return None
+        self._check_tokens("allowed_token_ids", request.allowed_tokens)
+        self._check_tokens("bad_words", [token for word in request.bad_words for token in word])
+        self._check_tokens("thinking_token_budget", request.thinking.closing if request.thinking else ())
+        return Masks(request, self._vocab_size, grammar, decode)
 
     def _check_beams(self, request: BeamRequest) -> None:
         if request.max_tokens < 1:

@@ -20,6 +20,7 @@ class Job(ABC):
 
     width = 1  # How many sequences of the batch it counts for.
     family: str | None = None
+    priority = 0  # In its tenant's line, the lowest comes first.
     item_tokens = 0  # What it has to compute besides its prompt, if that is known beforehand.
     _ids = count()
 

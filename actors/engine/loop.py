@@ -187,7 +187,7 @@ class EngineLoop:
                 if not self._scheduler.rows.guided:
                     self._sample(self._ahead)
         plain = self._land(flight)
-        if self._ahead:  # A grammar's mask needs the token before it, so only the draws have waited for that.
+        if self._ahead:  # A mask needs the token before it, so only the draws have waited for that.
             self._sample(self._ahead)
         self._deliver(plain, force_report=False)
 

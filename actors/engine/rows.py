@@ -39,7 +39,7 @@ class Rows:
         self._row_of: dict[Job, int] = {}
         self._holders: dict[int, tuple[Generation, Lease]] = {}  # Also those that have left.
         self._free = list(reversed(range(size)))
-        self._guided: set[int] = set()  # The rows that have a grammar.
+        self._guided: set[int] = set()  # The rows whose next draws may have a mask.
         # What the runner has yet to hear. It goes with the next step that has the row.
         self._new: set[int] = set()
         self._slots: dict[int, list[SlotChange]] = {}
@@ -77,13 +77,11 @@ class Rows:
             seq.lease.begin_run()
             self._row_of[job], self._holders[row] = row, (job, seq.lease)
             self._new.add(row)
-            if job.constraint:
-                self._guided.add(row)
             stops = list(job.stop_tokens)[:MOST_ROW_STOPS]
             self._stops[row] = stops + [_NO_TOKEN] * (MOST_ROW_STOPS - len(stops))
             self._ids[row], self._limit[row], self._room[row] = job.id, job.limit, seq.lease.room_tokens
             self._planned[row] = start = seq.computed + seq.in_flight
-            self._due[row] = _next_due(job, seq.lease, start)
+            self._set_due(row, start)
 
     def leave(self, job: Job) -> None:
         """Bring the job's sequence up to date and take its row away, if it has one."""
@@ -149,7 +147,8 @@ class Rows:
 
     def allowed(self, decodes: Decodes) -> Mapping[int, bytes]:
         rows = self._guided.intersection(decodes.rows.tolist()) if self._guided else ()
-        return {row: constraint.allowed for row in rows if (constraint := self._holders[row][0].constraint)}
+        masks = {row: self._holders[row][0].masks for row in rows}
+        return {row: each.allowed for row, each in masks.items() if each and each.allowed}
 
     def land(self, decodes: Decodes, result: StepResult) -> tuple[PlainTokens, list[Job], int]:
         """Take in a step's tokens. Also returns the jobs that have news, and how many tokens were wasted."""
@@ -165,7 +164,7 @@ class Rows:
         for index, row, length, token in zip(
             due.tolist(), rows[due].tolist(), lengths[due].tolist(), tokens[due].tolist(), strict=True
         ):
-            job, lease = self._holders[row]
+            job = self._holders[row][0]
             if self._row_of.get(job) != row:
                 plain[index], wasted = False, wasted + 1
                 self._free_if_landed(row)
@@ -175,11 +174,11 @@ class Rows:
                 changed.append(job)
             else:
                 self._catch_up(row, length)
-                if job.watches or length == job.limit or token in job.stop_tokens:
+                if job.watches(length) or length == job.limit or token in job.stop_tokens:
                     plain[index] = False
                     job.report_token(token, result.logprobs.get(row))
                     changed.append(job)
-                self._due[row] = _next_due(job, lease, length)
+                self._set_due(row, length)
         return PlainTokens(self._ids[rows[plain]], tokens[plain]), changed, wasted
 
     def fail(self, decodes: Decodes) -> list[Job]:
@@ -196,6 +195,18 @@ class Rows:
                 self._free_if_landed(row)
         return jobs
 
+    def _set_due(self, row: int, length: int) -> None:
+        job, lease = self._holders[row]
+        if length >= (guided_from := job.guided_from):
+            self._guided.add(row)
+        else:
+            self._guided.discard(row)
+        if job.watches(length):
+            self._due[row] = length + 1
+        else:
+            unread_full = length - length % _MOST_UNREAD + _MOST_UNREAD
+            self._due[row] = min(job.limit, lease.next_event(length), unread_full, guided_from)
+
     def _lose_token(self, row: int) -> None:
         """The row's last step drew nothing, and may have left anything in its private pages."""
         self._holders[row][1].spoil()
@@ -211,9 +222,3 @@ class Rows:
         if not self._in_flight.item(row):
             self._holders.pop(row)[1].end_run()
             self._free.append(row)
-
-
-def _next_due(job: Generation, lease: Lease, length: int) -> int:
-    if job.watches:
-        return length + 1
-    return min(job.limit, lease.next_event(length), length - length % _MOST_UNREAD + _MOST_UNREAD)

@@ -1,4 +1,4 @@
-"""The jobs that have not started, with a line for each tenant."""
+"""The jobs that have not started, with a line for each tenant, by priority and then by arrival."""
 
 from actors.engine.job import Job
 from actors.requests import QueueFullError
@@ -19,7 +19,7 @@ class WaitingRoom(TenantQueue[Job]):
                 raise self.full()
             turned_away = longest[-1]
             self.remove(turned_away.policy.tenant, turned_away)
-        self.append(job.policy.tenant, job)
+        self.insert(job.policy.tenant, job, lambda each: each.priority)
         return turned_away
 
     def full(self) -> QueueFullError:

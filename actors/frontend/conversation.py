@@ -15,7 +15,8 @@ from actors.frontend.grammars import reply_grammar
 from actors.frontend.merging import merge
 from actors.frontend.options import GenerateOptions
 from actors.frontend.prompts import Encoder, Prompt
-from actors.frontend.replies import Choice, Chunk, Reply, Usage, total_report
+from actors.frontend.replies import Choice, Chunk, PromptLogprob, Reply, Usage, total_report
+from actors.frontend.steering import bad_word_tokens, thinking_budget
 from actors.frontend.transcript import Transcript
 from actors.requests import (
     BeamRequest,
@@ -42,6 +43,11 @@ class Sink(NamedTuple):
     ready: Callable[[], bool] = lambda: True
 
 
+def _ranked(update: Update, top: int) -> list[PromptLogprob]:
+    pairs = zip(update.prompt_logprobs, update.prompt_ranks, strict=True)
+    return [PromptLogprob(each.token, each.logprob, each.top[:top], rank) for each, rank in pairs]
+
+
 class Conversation:
     """Building one refuses a bad request and starts nothing. Run it once, by `stream` or by `reply`."""
 
@@ -63,6 +69,9 @@ class Conversation:
         self._grammar = reply_grammar(encoder.tokenizer, prompts[0].shape, options.response_format)
         if self._grammar:
             options.check_grammar(self._grammar.field)
+        self._allowed_tokens = tuple(options.allowed_token_ids or ())
+        self._bad_words = bad_word_tokens(encoder, options.bad_words)
+        self._thinking = thinking_budget(encoder, prompts[0].shape, options)
         self.prompts = prompts
         self._budgets = [options.token_budget(len(each.tokens), info, default_max_tokens) for each in prompts]
         self._service = service
@@ -82,8 +91,11 @@ class Conversation:
     def most_tokens(self) -> int:
         """How large the reply may get, counting each alternative among the logprobs as a token."""
         options = self._options
-        echoed = sum(len(prompt.tokens) for prompt in self.prompts) if options.echo else 0
-        return (sum(self._budgets) + echoed) * options.n * (1 + (options.logprobs or 0))
+        prompts = sum(len(prompt.tokens) for prompt in self.prompts)
+        scored = 0 if options.prompt_logprobs is None else prompts * (1 + options.prompt_logprobs)
+        return (
+            (sum(self._budgets) + prompts * options.echo) * (1 + (options.logprobs or 0)) + scored
+        ) * options.n
 
     async def stream(self, sink: Sink | None = None) -> AsyncGenerator[Chunk, None]:
         """The choices' pieces as they come, but for those that `sink` takes. Closing it frees the work."""
@@ -113,6 +125,8 @@ class Conversation:
         async with aclosing(self.stream(Sink(keep))) as chunks:
             async for chunk in chunks:
                 keep(chunk.choice)
+        for choice in choices:
+            choice.prompt_logprobs = choices[choice.index - choice.index % self._options.n].prompt_logprobs
         return Reply(choices, self.usage())
 
     async def _run(self, sink: Sink | None, index: int) -> AsyncGenerator[Choice, None]:
@@ -141,7 +155,11 @@ class Conversation:
                 if owes_echo:
                     echo, owes_echo = await self._echo(prompt, update), False
                     self._share(prompt, echo)
-                piece, echo = self._queue(last or await self._read(transcript, update, echo)), None
+                piece, echo = last or await self._read(transcript, update, echo), None
+                if update.prompt_logprobs and self._options.prompt_logprobs is not None:
+                    work = partial(_ranked, update, self._options.prompt_logprobs)
+                    piece.prompt_logprobs = await self._allowance.compute(len(update.prompt_logprobs), work)
+                self._queue(piece)
                 if piece.finish_reason:
                     break
                 yield piece
@@ -163,6 +181,7 @@ class Conversation:
             stop_tokens=options.stop_tokens(self._encoder.info),
             min_tokens=options.min_tokens,
             logprobs=options.logprobs,
+            priority=options.priority,
         )
         async with aclosing(self._service.stream(request)) as updates:
             update = await anext(updates, Update())
@@ -179,10 +198,12 @@ class Conversation:
             yield self._queue(choice)
 
     async def _echo(self, index: int, update: Update) -> Echo:
-        prompt, logprobs = (
-            self.prompts[index],
-            None if self._options.logprobs is None else update.prompt_logprobs,
-        )
+        prompt, top = self.prompts[index], self._options.logprobs
+        logprobs = None if top is None else update.prompt_logprobs
+        if (
+            logprobs and self._options.prompt_logprobs
+        ):  # The engine gave as many alternatives as either wants.
+            logprobs = [each._replace(top=each.top[:top]) for each in logprobs]
         work = partial(Echo.of, prompt, logprobs, self._encoder.tokenizer)
         return await self._allowance.compute(len(prompt.tokens) * 4, work)
 
@@ -203,13 +224,15 @@ class Conversation:
 
     def _size_bytes(self, piece: Choice) -> int:
         logprobs = len(piece.logprobs) * (1 + (self._options.logprobs or 0))
+        logprobs += len(piece.prompt_logprobs) * (1 + (self._options.prompt_logprobs or 0))
         chars = len(piece.text) + len(piece.reasoning)
         return chars + len(piece.token_ids) * TOKEN_BYTES + logprobs * _LOGPROB_BYTES
 
     def _request(self, prompt: int, choice: int) -> GenerateRequest:
         options, info = self._options, self._encoder.info
         # The choice that scores the prompt cannot take it from the cache, so it is no part of the family.
-        prompt_logprobs = options.logprobs if options.echo and not choice else None
+        tops = () if choice else (options.prompt_logprobs, options.logprobs if options.echo else None)
+        prompt_logprobs = max((top for top in tops if top is not None), default=None)
         return GenerateRequest(
             prompt=self.prompts[prompt].tokens,
             max_tokens=self._budgets[prompt],
@@ -222,6 +245,10 @@ class Conversation:
             family=f"{self._id}-{prompt}" if options.n > 1 and prompt_logprobs is None else None,
             grammar=self._grammar,
             open_ended=options.max_tokens is None,
+            allowed_tokens=self._allowed_tokens,
+            bad_words=self._bad_words,
+            thinking=self._thinking,
+            priority=options.priority,
         )
 
     def _note(self, prompt: int, report: CacheReport) -> None:

@@ -33,6 +33,9 @@ _NEUTRAL_FOR_BEAMS: dict[str, tuple[object, ...]] = {
     "frequency_penalty": (0,),
     "logit_bias": ({},),
     "stop": ([],),
+    "bad_words": ([],),
+    "allowed_token_ids": (),
+    "prompt_logprobs": (),
 }
 _LIFETIMES_S = {"5m": 300, "30m": 1800, "1h": 3600, "12h": 43200}
 
@@ -132,6 +135,7 @@ class CacheOptions(NamespaceOptions):
     prompt_cache_key: str | None = None
     prompt_cache_options: PromptCacheOptions | None = None
     prompt_cache_retention: Literal["in_memory", "24h"] | None = None
+    priority: int = Field(default=0, ge=-(2**63), lt=2**63)
 
 
 class ScoreOptions(CacheOptions):
@@ -165,6 +169,12 @@ class GenerateOptions(CacheOptions):
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     logprobs: int | None = Field(default=None, ge=0)
+    prompt_logprobs: int | None = Field(default=None, ge=0)
+    allowed_token_ids: TokenIds | None = Field(default=None, min_length=1)
+    # The engine looks these up between two steps, where all requests wait for it.
+    bad_words: list[Annotated[str, Field(max_length=128)]] = Field(default=[], max_length=256, fail_fast=True)
+    truncate_prompt_tokens: int | None = Field(default=None, ge=-1, lt=2**63)
+    truncation_side: Literal["left", "right"] = "left"
     echo: bool = False
     response_format: ResponseFormat = ResponseFormat(type="text")
     use_beam_search: bool = False
@@ -178,12 +188,21 @@ class GenerateOptions(CacheOptions):
             raise ValueError("a stop string must not be empty")
         return stops
 
+    @field_validator("truncate_prompt_tokens")
+    @classmethod
+    def _keeps_something(cls, tokens: int) -> int:
+        if not tokens:
+            raise ValueError("must be at least 1, or -1 for as many as fit")
+        return tokens
+
     def check(self, info: ModelInfo) -> None:
         """Refuse what this model cannot do, whatever the prompt."""
         check_tokens(list(self.logit_bias), info, "logit_bias")
         check_tokens(self.stop_token_ids, info, "stop_token_ids")
-        if self.logprobs is not None and self.logprobs > info.vocab_size:
-            raise InvalidRequestError("logprobs", f"the vocabulary has only {info.vocab_size} tokens")
+        check_tokens(self.allowed_token_ids or (), info, "allowed_token_ids")
+        for name in ("logprobs", "prompt_logprobs"):
+            if (getattr(self, name) or 0) > info.vocab_size:
+                raise InvalidRequestError(name, f"the vocabulary has only {info.vocab_size} tokens")
         if self.max_tokens == 0 and not (self.echo or self.may_only_read):
             raise InvalidRequestError("max_tokens", "must be at least 1, unless echo is set")
         if self.use_beam_search:

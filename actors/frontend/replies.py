@@ -15,6 +15,13 @@ class Logprob(NamedTuple):
     text_offset: int  # Where the token begins in the choice's text, in characters.
 
 
+class PromptLogprob(NamedTuple):
+    token: int
+    logprob: float
+    top: tuple[tuple[int, float], ...]  # As a `Logprob`'s.
+    rank: int  # The likeliest token has 1.
+
+
 @dataclass(frozen=True, slots=True)
 class Usage:
     prompt_tokens: int
@@ -54,6 +61,8 @@ class Choice:
     stop_reason: str | int | None = None  # The stop string, or the one of `stop_token_ids`, that ended it.
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
+    # If asked for: one for each prompt token but the first. A stream has them once for each prompt.
+    prompt_logprobs: list[PromptLogprob] = field(default_factory=list)
 
     def add_call(self, piece: ToolCall) -> None:
         if self.tool_calls and (last := self.tool_calls[-1]).index == piece.index:
@@ -68,6 +77,7 @@ class Choice:
             self.add_call(piece)
         self.token_ids += more.token_ids
         self.logprobs += more.logprobs
+        self.prompt_logprobs += more.prompt_logprobs
         self.finish_reason = more.finish_reason
         self.stop_reason = more.stop_reason
 

@@ -28,7 +28,9 @@ class Scoring(ScoreOptions):
                 raise InvalidRequestError(field, "is empty and so is the query: there is nothing to score")
             check_fits(encoder, field, len(query) + len(items[-1]))
         cache = policy(self, Prompt([] if self.item_first else query))
-        return ScoreRequest(query, items, self.label_token_ids, self.apply_softmax, self.item_first, cache)
+        return ScoreRequest(
+            query, items, self.label_token_ids, self.apply_softmax, self.item_first, cache, self.priority
+        )
 
 
 def check_fits(encoder: Encoder, field: str, tokens: int) -> None:

@@ -18,6 +18,7 @@ class ReplyShape:
     one_call: bool = False
     bare_calls: bool = False  # The model writes a call as Llama 3 does: JSON with no tags around it.
     continued: bool = False  # The prompt ends inside the reply.
+    think_close: str = THINK_CLOSE
 
 
 def reply_shape(chat: Chat, tokenizer: Tokenizer, rendered: str) -> ReplyShape:

@@ -149,6 +149,15 @@ class Tokenizer:
         """As in the vocabulary. A model may have more rows than its tokenizer has names."""
         return self._backend.id_to_token(token) or ""
 
+    def describe(self) -> dict[str, Any]:
+        """Under the names of a tokenizer_config.json."""
+        loaded = self._templates
+        names = {
+            "tokenizer_class": type(loaded).__name__,
+            "model_max_length": min(loaded.model_max_length, 2**53),
+        }
+        return {**names, **loaded.special_tokens_map, "chat_template": self.chat_template}
+
     def defuse(self, text: str) -> str:
         """Break up what spells a special token, so that it is encoded as plain text."""
         parts, copied, position = [], 0, 0

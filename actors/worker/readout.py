@@ -68,6 +68,9 @@ class Readout:
         for chunk, logits in self._logits(own[: len(targets.tokens)], self._scored_rows):
             tokens = self._shard.indices(targets.tokens[chunk])
             result.target_logprobs += Logprobs.of(logits, tokens, targets.top).read()
+            result.target_ranks += (
+                1 + (logits > logits.gather(1, tokens.long()[:, None])).sum(dim=1)
+            ).tolist()
         if not all(math.isfinite(target.logprob) for target in result.target_logprobs):
             result.error = DRAW_ERRORS[NOT_FINITE]
 

@@ -34,6 +34,8 @@ ENDPOINTS: tuple[Endpoint[Any], ...] = (
     Endpoint("/v1/score", scoring.ScoreBody, scoring.score_items),
     Endpoint("/v1/rerank", scoring.RerankBody, scoring.rerank, rerank_error),
     Endpoint("/v2/rerank", scoring.RerankV2Body, scoring.rerank, rerank_error),
+    Endpoint("/rerank", scoring.RerankBody, scoring.rerank, rerank_error),
+    Endpoint("/score", scoring.PairsBody, scoring.score_pairs),
     Endpoint("/tokenize", tokens.TokenizeBody, tokens.tokenize),
     Endpoint("/detokenize", tokens.DetokenizeBody, tokens.detokenize),
     Endpoint("/v1/cache/lookup", cache.LookupBody, cache.lookup),
@@ -83,6 +85,7 @@ def create_app(
     for endpoint in ENDPOINTS:
         _add(app, endpoint, served)
     app.include_router(discovery_router(served))
+    app.include_router(tokens.tokenizer_router(served))
     app.include_router(admin_router(service, admin_key, loopback))
     for kind in (ApiError, UnavailableError, HTTPException):
         app.add_exception_handler(kind, _refuse)

@@ -7,7 +7,8 @@ from starlette.responses import Response
 
 from actors.frontend.conversation import Conversation
 from actors.frontend.messages import Chat
-from actors.frontend.replies import Choice, ToolCall
+from actors.frontend.replies import Choice, Reply, ToolCall, Usage
+from actors.frontend.truncation import truncating
 from actors.requests import InvalidRequestError
 from cluster.api.endpoint import Call
 from cluster.api.generation import GenerationBody, Writer, finite
@@ -72,6 +73,14 @@ class ChatWriter(Writer):
             message["tool_calls"] = list(map(self._call, choice.tool_calls))
         return {"delta": message} if self._body.stream else {"message": message | {"refusal": None}}
 
+    def summary(self, reply: Reply) -> dict[str, Any]:
+        return self.prompt_logprobs(reply.choices[0]) | super().summary(reply)
+
+    def usage(self, usage: Usage) -> dict[str, Any]:
+        fields = super().usage(usage)
+        fields["usage"]["completion_tokens_details"] = {"reasoning_tokens": usage.reasoning_tokens}
+        return fields
+
     def _call(self, call: ToolCall) -> dict[str, Any]:
         place = {"index": call.index} if self._body.stream else {}
         if call.name is None:
@@ -89,7 +98,7 @@ class ChatWriter(Writer):
 
     def _token(self, token: int, logprob: float) -> dict[str, Any]:
         return {
-            "token": self._tokenizer.token_text(token),
+            "token": self.token_label(token),
             "logprob": finite(logprob),
             "bytes": list(self._tokenizer.token_bytes(token)),
         }
@@ -100,7 +109,7 @@ async def chat(call: Call, body: ChatBody) -> Response:
     options = body.as_generation()
 
     def prepare() -> Conversation:
-        prompts = [call.encoder.chat(body)]
+        prompts = [truncating(call.encoder, options).chat(body)]
         return Conversation(call.service, call.encoder, prompts, options, policy=call.policy)
 
     try:

@@ -30,6 +30,7 @@ from cluster.api.service import ClusterService
 from cluster.api.settings import Limits, Tenant
 from cluster.api.tenants import Keyring, PublicPrefixes, Terms
 from cluster.api.transport import BodyWriter, WholeReply, while_connected
+from cluster.api.unsupported import not_supported
 
 T = TypeVar("T")
 
@@ -49,7 +50,7 @@ class Body(Options):
     def _supported(cls, data: dict[str, Any]) -> dict[str, Any]:
         for name, harmless in cls.unsupported.items():
             if data.get(name) is not None and data[name] not in harmless:
-                raise InvalidRequestError(name, "is not supported")
+                raise InvalidRequestError(name, not_supported(name))
         return data
 
 

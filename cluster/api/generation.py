@@ -4,7 +4,8 @@ import asyncio
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator
+from collections import Counter
+from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 from functools import partial
 from typing import Any, ClassVar, Self
@@ -14,7 +15,7 @@ from starlette.responses import Response
 
 from actors.frontend.conversation import CHOICES_AT_ONCE, Conversation
 from actors.frontend.options import GenerateOptions, Options
-from actors.frontend.replies import Choice
+from actors.frontend.replies import Choice, Reply, Usage
 from actors.requests import InvalidRequestError
 from cluster.api.endpoint import Body, Call, usage_fields
 from cluster.api.limits import check_reply
@@ -30,6 +31,7 @@ class StreamOptions(Options):
     model_config = ConfigDict(extra="ignore")
 
     include_usage: bool = False
+    continuous_usage_stats: bool = False
 
 
 class GenerationBody(GenerateOptions, Body):
@@ -41,22 +43,30 @@ class GenerationBody(GenerateOptions, Body):
         "guided_regex": (),
         "guided_choice": (),
         "guided_grammar": (),
-        "allowed_token_ids": (),
-        "bad_words": ([],),
         "logits_processors": ([],),
-        "prompt_logprobs": (),
-        "truncate_prompt_tokens": (),
+        "lora_path": (),
     }
 
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     best_of: int | None = None
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
 
     @model_validator(mode="after")
     def _all_choices_are_returned(self) -> Self:
         if self.best_of not in (None, 1, self.n):
-            raise InvalidRequestError("best_of", "is not supported, unless it equals n")
+            raise InvalidRequestError(
+                "best_of", "is not supported, unless it equals n; ask for n choices with logprobs"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _prompt_logprobs_come_whole(self) -> Self:
+        if self.stream and self.prompt_logprobs is not None:
+            raise InvalidRequestError(
+                "prompt_logprobs", "cannot be streamed; use echo with logprobs, or no stream"
+            )
         return self
 
 
@@ -93,7 +103,9 @@ class Writer(ABC):
         }
         if body.stream and body.stream_options.include_usage:
             self._head["usage"] = None
-        self._only_text = body.logprobs is None and not body.return_token_ids
+        self._counts_usage = body.stream_options.include_usage and body.stream_options.continuous_usage_stats
+        self._streamed_tokens: Counter[int] = Counter()  # By choice.
+        self._only_text = body.logprobs is None and not (body.return_token_ids or self._counts_usage)
         self._templates: dict[int, tuple[bytes, bytes]] = {}  # By choice: what stands around an event's text.
 
     @abstractmethod
@@ -104,15 +116,47 @@ class Writer(ABC):
     def logprobs(self, choice: Choice) -> dict[str, Any]:
         """With iterators for its lists, which are then made while the reply is serialized."""
 
+    def summary(self, reply: Reply) -> dict[str, Any]:
+        """What follows the choices in a whole reply."""
+        return self.usage(reply.usage)
+
+    def usage(self, usage: Usage) -> dict[str, Any]:
+        return usage_fields(usage)
+
+    def token_label(self, token: int) -> str:
+        """How logprobs name a token."""
+        return (
+            f"token_id:{token}"
+            if self._body.return_tokens_as_token_ids
+            else self._tokenizer.token_text(token)
+        )
+
+    def prompt_logprobs(self, choice: Choice) -> dict[str, Any]:
+        """The field of that name, if it was asked for."""
+        return {} if self._body.prompt_logprobs is None else {"prompt_logprobs": self._ranked_tokens(choice)}
+
+    def _ranked_tokens(self, choice: Choice) -> Iterator[dict[str, Any] | None]:
+        """For each place in the prompt: its own token first, and then the likeliest, by their ids."""
+        yield None
+        for each in choice.prompt_logprobs:
+            ranked = {each.token: (each.logprob, each.rank)}
+            ranked |= {token: (logprob, rank) for rank, (token, logprob) in enumerate(each.top, 1)}
+            yield {
+                str(token): {
+                    "logprob": finite(logprob),
+                    "rank": rank,
+                    "decoded_token": self._tokenizer.token_text(token),
+                }
+                for token, (logprob, rank) in ranked.items()
+            }
+
     async def respond(self) -> Response:
         if self._body.stream:
             return await EventStream.start(self._events(), self._stall_s)
         reply = await self._conversation.reply()
         choices = Rows(self._choice(choice, first=True) for choice in reply.choices)
         tokens = sum(self._tokens(choice, first=True) for choice in reply.choices)
-        return await self._request.reply(
-            self._head | {"choices": choices} | usage_fields(reply.usage), tokens
-        )
+        return await self._request.reply(self._head | {"choices": choices} | self.summary(reply), tokens)
 
     async def _events(self) -> AsyncGenerator[bytes, None]:
         admission = self._request.admission
@@ -134,7 +178,7 @@ class Writer(ABC):
                     data, parts = b"\n\n", []
                 if chunk.usage is not None:
                     if self._body.stream_options.include_usage:
-                        data += event(self._head | {"choices": []} | usage_fields(chunk.usage))
+                        data += event(self._head | {"choices": []} | self.usage(chunk.usage))
                     data += b"data: [DONE]\n\n"
                 yield data
 
@@ -149,13 +193,24 @@ class Writer(ABC):
         return dump(piece.text).join(template)
 
     def _chunk(self, piece: Choice, *, first: bool) -> dict[str, Any]:
-        return self._head | {"choices": Rows([self._choice(piece, first=first)])}
+        chunk = self._head | {"choices": Rows([self._choice(piece, first=first)])}
+        if self._counts_usage:
+            self._streamed_tokens[piece.index] += len(piece.token_ids)
+            prompt = len(self._conversation.prompts[piece.index // self._body.n].tokens)
+            made = self._streamed_tokens[piece.index]
+            chunk["usage"] = {
+                "prompt_tokens": prompt,
+                "completion_tokens": made,
+                "total_tokens": prompt + made,
+            }
+        return chunk
 
     def _tokens(self, choice: Choice, *, first: bool) -> int:
         """About how many the choice's JSON holds."""
         tokens = (len(choice.text) + len(choice.reasoning)) // 4 + len(choice.token_ids)
         if first and self._body.return_token_ids:
             tokens += len(self._conversation.prompts[choice.index // self._body.n].tokens)
+        tokens += len(choice.prompt_logprobs) * (1 + (self._body.prompt_logprobs or 0))
         return 1 + tokens + len(choice.logprobs) * (1 + (self._body.logprobs or 0))
 
     def _choice(self, choice: Choice, *, first: bool) -> dict[str, Any]:

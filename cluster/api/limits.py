@@ -130,9 +130,9 @@ def _sizes(data: dict[str, Any]) -> Iterator[tuple[str, int, str, str]]:
         "choices",
         "max_choices",
     )
-    for field in ("logit_bias", "stop_token_ids"):
+    for field in ("logit_bias", "stop_token_ids", "allowed_token_ids"):
         yield field, _count(data.get(field)), "tokens", "max_logit_bias"
-    for field in ("logprobs", "top_logprobs"):
+    for field in ("logprobs", "top_logprobs", "prompt_logprobs"):
         yield field, _number(data.get(field)), "alternatives", "max_logprobs"
     for field in ("stop", "stop_sequences"):
         stop = data.get(field)

@@ -1,24 +1,36 @@
-"""POST /v1/score, /v1/rerank and /v2/rerank"""
+"""POST /v1/score, /score, and /rerank with its versions"""
 
 import secrets
 import time
+from collections import Counter, defaultdict
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from dataclasses import replace
 from functools import partial
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import BeforeValidator, ConfigDict, Field
+from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field, model_validator
 from starlette.responses import Response
 
 from actors.frontend.allowance import TOKEN_BYTES
+from actors.frontend.merging import merge
 from actors.frontend.options import CacheOptions
+from actors.frontend.replies import Scores, Usage, total_report
 from actors.frontend.scoring import Scoring, score
-from actors.requests import InvalidRequestError
+from actors.requests import InvalidRequestError, ScoreRequest
 from cluster.api.endpoint import Body, Call, usage_fields
-from cluster.api.limits import check_reply
+from cluster.api.limits import check_reply, check_sizes
 from cluster.api.serializing import Rows
+
+_QUERIES_AT_ONCE = 16
 
 
 class ScoreBody(Scoring, Body):
     model_config = ConfigDict(extra="ignore")
+
+    unsupported: ClassVar[dict[str, tuple[object, ...]]] = dict.fromkeys(
+        ("lora_path", "text_1", "data_1", "queries"), ()
+    )
 
 
 def _document_text(document: object) -> str:
@@ -31,20 +43,53 @@ def _document_text(document: object) -> str:
 Document = Annotated[str, BeforeValidator(_document_text, json_schema_input_type=str | dict[str, Any])]
 
 
-class RerankBody(CacheOptions, Body):
+Texts = Annotated[
+    list[str],
+    Field(fail_fast=True, min_length=1),
+    BeforeValidator(
+        lambda texts: [texts] if isinstance(texts, str) else texts, json_schema_input_type=str | list[str]
+    ),
+]
+
+
+class RelevanceBody(CacheOptions, Body):
     model_config = ConfigDict(extra="ignore")
 
     unsupported: ClassVar[dict[str, tuple[object, ...]]] = {
         "rank_fields": ([], ["text"]),
         "max_chunks_per_doc": (),
         "truncate_prompt_tokens": (),
+        "lora_path": (),
     }
 
+    max_tokens_per_doc: int | None = Field(default=None, ge=1, lt=2**31)
+
+    def encode(self, call: Call, query: str, documents: Sequence[str]) -> ScoreRequest:
+        if (reranker := call.served.reranker) is None:
+            raise InvalidRequestError(
+                "model", "to rerank with it, the server needs a rerank template and labels"
+            )
+        policy = partial(call.policy, self)
+        request = reranker.encode(call.encoder, query, documents, policy, self.max_tokens_per_doc)
+        return replace(request, priority=self.priority)
+
+
+class PairsBody(RelevanceBody):
+    queries: Texts = Field(validation_alias=AliasChoices("queries", "text_1", "data_1"))
+    documents: Texts = Field(validation_alias=AliasChoices("documents", "text_2", "data_2", "items"))
+
+    @model_validator(mode="after")
+    def _pair_up(self) -> Self:
+        if len(self.queries) not in (1, len(self.documents)):
+            raise InvalidRequestError("queries", "must be one text, or one for each document")
+        return self
+
+
+class RerankBody(RelevanceBody):
     query: str
     documents: list[Document] = Field(fail_fast=True)
-    top_n: int | None = Field(default=None, ge=1)
+    top_n: int = Field(default=0, ge=0)  # 0 is all.
     return_documents: bool = True
-    max_tokens_per_doc: int | None = Field(default=None, ge=1, lt=2**31)
 
 
 class RerankV2Body(RerankBody):
@@ -63,20 +108,11 @@ async def score_items(call: Call, body: ScoreBody) -> Response:
 
 async def rerank(call: Call, body: RerankBody) -> Response:
     """Order documents by their relevance to a query."""
-    if call.served.reranker is None:
-        raise InvalidRequestError("model", "to rerank with it, the server needs a rerank template and labels")
     check_reply("documents", min(len(body.documents), body.top_n or len(body.documents)), call.served.limits)
-    encode = partial(
-        call.served.reranker.encode,
-        call.encoder,
-        body.query,
-        body.documents,
-        partial(call.policy, body),
-        body.max_tokens_per_doc,
-    )
+    encode = partial(body.encode, call, body.query, body.documents)
     result = await score(call.service, await call.prepare(encode))
     relevance = [yes for yes, _ in result.scores]
-    best = sorted(range(len(relevance)), key=lambda index: -relevance[index])[: body.top_n]
+    best = sorted(range(len(relevance)), key=lambda index: -relevance[index])[: body.top_n or None]
     results = Rows(
         {"index": index, "relevance_score": relevance[index]}
         | ({"document": {"text": body.documents[index]}} if body.return_documents else {})
@@ -84,3 +120,33 @@ async def rerank(call: Call, body: RerankBody) -> Response:
     )
     head = {"id": f"rerank-{secrets.token_hex(16)}", "object": "list", "model": call.served.name}
     return await call.reply(head | {"results": results} | usage_fields(result.usage), call.body_bytes // 4)
+
+
+async def score_pairs(call: Call, body: PairsBody) -> Response:
+    """The relevance of each document to one query, or to its own."""
+    check_sizes({"documents": body.documents}, call.served.limits)  # It may have come under another name.
+    check_reply("documents", count := len(body.documents), call.served.limits)
+    places: defaultdict[str, list[int]] = defaultdict(list)
+    for index in range(count):
+        places[body.queries[index % len(body.queries)]].append(index)
+    call.admission.choices.resize(width := min(len(places), _QUERIES_AT_ONCE), "queries")
+
+    def encode() -> list[ScoreRequest]:
+        return [body.encode(call, query, [body.documents[at] for at in own]) for query, own in places.items()]
+
+    async def run(request: ScoreRequest, own: list[int]) -> AsyncGenerator[tuple[list[int], Scores], None]:
+        yield own, await score(call.service, request)
+
+    async with aclosing(merge(map(run, await call.prepare(encode), places.values()), width)) as runs:
+        results = sorted([each async for each in runs], key=lambda each: each[0])
+    relevance = {at: yes for own, each in results for at, (yes, _) in zip(own, each.scores, strict=True)}
+    data = Rows({"index": at, "object": "score", "score": relevance[at]} for at in range(count))
+    head = {"id": f"score-{secrets.token_hex(16)}", "object": "list", "created": int(time.time())}
+    usage = usage_fields(_total([each.usage for _, each in results]))
+    return await call.reply(head | {"model": call.served.name, "data": data} | usage, count)
+
+
+def _total(usages: list[Usage]) -> Usage:
+    written = sum((Counter(each.written_tokens) for each in usages), Counter[float]())
+    report = total_report([each.kv_cache for each in usages])
+    return Usage(sum(each.prompt_tokens for each in usages), 0, report, dict(written))

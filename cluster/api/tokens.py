@@ -1,16 +1,19 @@
-"""POST /tokenize and /detokenize"""
+"""POST /tokenize and /detokenize, and GET /tokenizer_info"""
 
 import sys
 from functools import partial
 
+from fastapi import APIRouter
 from pydantic import ConfigDict
+from starlette.requests import Request
 from starlette.responses import Response
 
 from actors.frontend.options import TokenIds, check_tokens
 from actors.frontend.prompts import PromptOrChat
 from cluster.api.chat import UNSUPPORTED_IN_PROMPT
-from cluster.api.endpoint import Body, Call
+from cluster.api.endpoint import Body, Call, Served
 from cluster.api.limits import check_reply, check_text
+from cluster.api.transport import json_response
 
 
 class PromptBody(PromptOrChat, Body):
@@ -51,3 +54,15 @@ async def detokenize(call: Call, body: DetokenizeBody) -> Response:
     text = await call.prepare(decode)
     call.admission.hold(sys.getsizeof(text))
     return await call.reply({"prompt": text}, len(body.tokens))
+
+
+def tokenizer_router(served: Served) -> APIRouter:
+    router = APIRouter()
+
+    @router.get("/tokenizer_info")
+    async def tokenizer_info(request: Request) -> Response:
+        """The tokenizer's class, special tokens and chat template."""
+        served.keyring.identify(request)
+        return json_response(served.tokenizer.describe())
+
+    return router

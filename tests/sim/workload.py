@@ -90,6 +90,7 @@ class Workload:
             min_tokens=rng.choice([0, 3]),
             logprobs=None if self.families % 3 else 0,
             prompt_logprobs=rng.choice([None] * 9 + [0]),
+            priority=self.families % 4 // 3,
         )
         siblings = rng.choice([1] * 5 + [3])
         self.families += 1

@@ -362,3 +362,16 @@ def test_many_forks_of_a_long_prompt_start_a_few_in_each_step(replica):
     assert all(len(rig.step()) <= most for most in (3, 6, 9))
     rig.run(9)
     assert rig.seats() == {"hog": 12}
+
+
+def test_priority_orders_a_tenants_own_line_and_moves_no_other_tenant(replica):
+    def starts(priorities):
+        rig, order = replica(batch=1), {}
+        jobs = [rig.submit(words(5, 100 * n), 3, cache=HOG, priority=p) for n, p in enumerate(priorities)]
+        jobs.append(rig.submit(words(5, 900), 3, cache=QUIET, priority=9))
+        while not all(job.done for job in jobs):
+            order |= rig.step()
+        return [jobs.index(job) for job in order]
+
+    assert starts([0, 0, 0, 0]) == [0, 4, 1, 2, 3]
+    assert starts([5, -1, 0, -1]) == [1, 4, 3, 2, 0]

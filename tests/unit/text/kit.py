@@ -121,6 +121,7 @@ class Scripted:
             updates[0].report = report(len(request.prompt) - 1 if request.family and not elder else 0)
             if request.prompt_logprobs is not None:
                 updates[0].prompt_logprobs = [TokenLogprob(token, -1.0) for token in request.prompt[1:]]
+                updates[0].prompt_ranks = [2] * (len(request.prompt) - 1)
         if self.ending is None:
             updates[-1].finish = "stop" if tokens and tokens[-1] in request.stop_tokens else "length"
         return updates

@@ -20,6 +20,7 @@ VALID = {
     "prompt": "the cat",
     "messages": MESSAGES,
     "query": "the",
+    "queries": "the",
     "items": [" cat"],
     "label_token_ids": [5],
     "documents": ["cat"],

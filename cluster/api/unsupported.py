@@ -1,0 +1,33 @@
+"""What to do in place of each field that is refused."""
+
+_ALTERNATIVES = {
+    "add_special_tokens": "the chat template writes them; for others, send token ids to /v1/completions",
+    "audio": "ask for text",
+    "chat_template": "set chat_template in the server's configuration, or use chat_template_kwargs",
+    "container": "run code in the client, as a tool",
+    "data_1": "send it to /score",
+    "documents": "put their text in a message",
+    "echo": "use prompt_logprobs or return_token_ids",
+    "function_call": "use tool_choice",
+    "functions": "use tools",
+    "logits_processors": "use logit_bias, bad_words, allowed_token_ids or structured_outputs",
+    "lora_path": "merge the adapter into the weights, and serve those as the model",
+    "max_chunks_per_doc": "use max_tokens_per_doc",
+    "mcp_servers": "call them from the client, and offer their functions in tools",
+    "modalities": "ask for text",
+    "moderation": "moderate the text in the client",
+    "output_format": "use output_config.format",
+    "prompt_embeds": "send text or token ids as prompt",
+    "queries": "send it to /score",
+    "rank_fields": "send each document as the text to rank",
+    "suffix": "write the model's fill-in-the-middle tokens in prompt",
+    "text_1": "send it to /score",
+    "thinking_token_budget": "send messages to /v1/chat/completions",
+    "truncate_prompt_tokens": "use max_tokens_per_doc",
+    "verbosity": "ask for it in a message, or use max_completion_tokens",
+    "web_search_options": "offer a search function in tools",
+}
+
+
+def not_supported(field: str) -> str:
+    return "; ".join(filter(None, ("is not supported", _ALTERNATIVES.get(field))))
