@@ -25,9 +25,9 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module", params=[False, True], ids=["in turn", "overlapped"])
 def engine(request, model):
-    with pytest.MonkeyPatch.context() as patch:
-        with closing(start(model, "cpu", patch, overlap_steps=request.param)[0]) as engine:
-            yield engine
+    engine, _ = start(model, "cpu", pytest.MonkeyPatch(), overlap_steps=request.param)
+    with closing(engine):
+        yield engine
 
 
 def budget(tokens):
@@ -40,7 +40,9 @@ async def tokens_of(engine, *requests):
 
 async def test_a_budget_closes_the_thinking_at_its_token_wherever_that_falls(engine):
     plain, counts = GenerateRequest(PROMPT, 50, Sampling(seed=1)), [0, 1, 2, 3, 4, 9, 10, 11, 26, 27, 28]
-    free, *limited = await tokens_of(engine, plain, *(replace(plain, thinking=budget(n)) for n in counts))
+    (free,) = await tokens_of(engine, plain)
+    # One at a time, since a row that waits for its mask makes all others wait too.
+    limited = [(await answer(engine, replace(plain, thinking=budget(n))))["tokens"] for n in counts]
     heads = [(*free[:count], *CLOSING) for count in counts]
     tails = await tokens_of(engine, *(replace(plain, generated=head) for head in heads))
     assert limited == [[*head, *tail] for head, tail in zip(heads, tails, strict=True)]

@@ -25,9 +25,15 @@ def build(folder, service, **settings):
 
 
 @pytest.fixture(scope="module")
-def served(folder):
+def shared(folder):
     service = Scripted()
     return build(folder, service), service.requests
+
+
+@pytest.fixture
+def served(shared):
+    shared[1].clear()
+    return shared
 
 
 async def asked(served, path, **fields):
@@ -120,7 +126,7 @@ async def test_prompt_logprobs_come_with_each_completion_and_once_in_a_chat(serv
     entry = {str(cat): {"logprob": -1.0, "rank": 2, "decoded_token": " cat"}}
     reply = (await post(app, COMPLETIONS, prompt=[[5, cat], [5]], n=2, prompt_logprobs=0)).json()
     assert [choice["prompt_logprobs"] for choice in reply["choices"]] == [[None, entry]] * 2 + [[None]] * 2
-    assert sum(request.prompt_logprobs == 0 for request in requests[-4:]) == 2
+    assert sum(request.prompt_logprobs == 0 for request in requests) == 2
     reply = (await post(app, CHAT, prompt_logprobs=1)).json()
     assert len(reply["prompt_logprobs"]) == reply["usage"]["prompt_tokens"]
     assert entry in reply["prompt_logprobs"]
