@@ -75,7 +75,7 @@ class Conversation:
         self._reports: dict[int, CacheReport] = {}  # By prompt.
         self._written: dict[int, dict[float, int]] = {}  # By prompt.
         self._echoes: defaultdict[int, asyncio.Future[Echo]] = defaultdict(asyncio.Future)  # By prompt.
-        self._completion_tokens = 0
+        self._completion_tokens = self._reasoning_tokens = 0
         self._unread = 0  # Pieces that have been yielded, and that the reader has not come back from.
 
     @property
@@ -149,6 +149,7 @@ class Conversation:
                 raise RequestFailedError("the engine ended the stream before the reply was complete")
         # The engine is released first: after a stop string it would go on while the reader is slow.
         self._completion_tokens += transcript.generated_tokens
+        self._reasoning_tokens += transcript.reasoning_tokens
         yield piece
 
     async def _search(self, prompt: int) -> AsyncGenerator[Choice, None]:
@@ -176,6 +177,7 @@ class Conversation:
                 transcript, Update(beam.tokens, beam.logprobs, finish=beam.finish), echo
             )
             self._completion_tokens += transcript.generated_tokens
+            self._reasoning_tokens += transcript.reasoning_tokens
             yield self._queue(choice)
 
     async def _echo(self, index: int, update: Update) -> Echo:
@@ -240,6 +242,7 @@ class Conversation:
         return Usage(
             prompt_tokens=sum(len(prompt.tokens) for prompt in self.prompts),
             completion_tokens=self._completion_tokens,
+            reasoning_tokens=self._reasoning_tokens,
             kv_cache=total_report([self._reports[prompt] for prompt in sorted(self._reports)]),
             written_tokens=dict(written),
         )

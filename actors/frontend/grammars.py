@@ -1,87 +1,86 @@
-"""Writes the grammar that holds a reply to its format and its tools, in llguidance's dialect of Lark."""
+"""Writes the grammar that holds a reply to its format and its tools."""
 
-import json
-from typing import Any
-
+from actors.frontend.formats.argument_rules import arguments_rule, enforces_input
+from actors.frontend.formats.lark import ANY_TEXT, Rules
+from actors.frontend.formats.probe import model_format
+from actors.frontend.formats.table import LLAMA
 from actors.frontend.options import ResponseFormat
 from actors.frontend.schemas import json_expression
-from actors.frontend.shape import THINK_CLOSE, THINK_OPEN, ReplyShape
+from actors.frontend.shape import ReplyShape
 from actors.frontend.tokenizer import Tokenizer
-from actors.frontend.tools import CALL_CLOSE, CALL_OPEN, NO_PARAMETERS, Function
+from actors.frontend.tools import Function
 from actors.requests import Grammar, InvalidRequestError
+from actors.threads import checkpoint
 
-_MAX_CHARS = 2**19
-_TERMINALS = [r"TEXT: /(?s:.*)/", r"PROSE: /\s*[^{\s](?s:.*)/", r"GAP: /[ \n]{1,2}/"]
+_GAP = r"/[ \n]{1,2}/"
+_PROSE = r"/\s*[^{\s](?s:.*)/"
+_CALL_ID = "/[A-Za-z0-9]{9}/"
 
 
 def reply_grammar(tokenizer: Tokenizer, shape: ReplyShape, wanted: ResponseFormat) -> Grammar | None:
     """None if the model is free to write anything."""
     schema = wanted.as_schema()
-    if schema is None and not shape.must_call and not any(tool.strict for tool in shape.tools):
+    answer = None if schema is None else json_expression(schema, "response_format", strict=True)
+    holds_calls = any(tool.strict or enforces_input(shape.format, tool) for tool in shape.tools)
+    if answer is None and not shape.must_call and not holds_calls:
         return None
     field = "tools" if shape.tools else "response_format"
     if shape.continued:
         raise InvalidRequestError(field, "cannot be enforced on a message that is continued")
-    lark = _Rules(tokenizer, shape).write(schema)
-    if len(lark) > _MAX_CHARS:
-        raise InvalidRequestError(field, f"is too large to enforce; the limit is {_MAX_CHARS} characters")
-    return Grammar(lark, field)
+    return Grammar(_Reply(tokenizer, shape, field).grammar(answer), field)
 
 
-class _Rules:
-    def __init__(self, tokenizer: Tokenizer, shape: ReplyShape) -> None:
-        self._tokenizer = tokenizer
+class _Reply:
+    def __init__(self, tokenizer: Tokenizer, shape: ReplyShape, field: str) -> None:
+        model = model_format(tokenizer)
+        tokens = (*model.call_tokens, *model.reasoning_tokens)
+        self._rules = Rules({token: tokenizer.added_tokens[token] for token in tokens}, field)
         self._shape = shape
-        self._lines = list(_TERMINALS)
+        self._format = shape.format
 
-    def write(self, schema: dict[str, Any] | None) -> str:
-        shape, answers = self._shape, []
-        if shape.tools:
-            self._calls()
-            answers.append("calls")
+    def grammar(self, answer: str | None) -> str:
+        """`answer` is the right side of a rule for a reply that is no call. None allows any text."""
+        rules, shape, form = self._rules, self._shape, self._format
+        calls = self._calls() if shape.tools else None
+        cases = []
+        if calls:
+            lead = f"{rules.markup(form.lead)}? " if form.lead else ""
+            cases.append(f"{lead}{rules.markup(form.marker)} {calls}")
         if not shape.must_call:
-            answers.append(self._free_text() if schema is None else self._json("value", schema))
-        return "\n".join([f"start: {self._thinking()} ({' | '.join(answers)})", *self._lines])
+            opening = "" if shape.thinking == "never" else rules.markup(shape.reasoning.answer)
+            cases.append(f"{opening} {rules.rule(answer or self._free_text(calls))}")
+        return rules.grammar(f"{self._thinking()} ({' | '.join(cases)})")
 
     def _thinking(self) -> str:
+        rules, reasoning = self._rules, self._shape.reasoning
         if self._shape.thinking == "never":
             return ""
-        rest = f"{self._text_up_to('thought', THINK_CLOSE)} GAP?"
-        return rest if self._shape.thinking == "begun" else f"({self._tag(THINK_OPEN)} {rest})?"
+        rest = f"{rules.up_to(reasoning.close)} {rules.markup(reasoning.resume) or f'{_GAP}?'}"
+        if self._shape.thinking == "begun":
+            return rest
+        newline = r'"\n"?' if self._format.name == "glm" else ""  # GLM 4.5 begins with one.
+        return f"({newline} {rules.markup(reasoning.open)} {rest})?"
 
-    def _calls(self) -> None:
-        shape = self._shape
-        self._lines.append("call: " + " | ".join(map(self._call, range(len(shape.tools)), shape.tools)))
-        if shape.bare_calls:  # Llama 3's templates take one call in a message.
-            self._lines.append("calls: call")
-            return
-        self._lines.append(rf'body: "\n" call "\n" {self._tag(CALL_CLOSE)}')
-        more = "" if shape.one_call else rf'("\n" {self._tag(CALL_OPEN)} body)*'
-        self._lines += [f"bodies: body {more}", f"calls: {self._tag(CALL_OPEN)} bodies"]
+    def _calls(self) -> str:
+        """All that follows the marker."""
+        rules, form = self._rules, self._format
+        call = rules.rule(" | ".join(map(self._call, self._shape.tools)))
+        is_single = self._shape.one_call or form.separator is None
+        more = "" if is_single else f"({rules.markup(form.separator or '')} {call})*"
+        return rules.rule(f"{rules.markup(form.open)} {call} {more} {rules.markup(form.close)}")
 
-    def _call(self, index: int, tool: Function) -> str:
-        key = "parameters" if self._shape.bare_calls else "arguments"
-        schema = (tool.parameters or NO_PARAMETERS) | {"type": "object"}
-        arguments = self._json(f"arguments_{index}", schema, strict=tool.strict)
-        head = f'{{"name": "{tool.name}", "{key}": '
-        return f'{json.dumps(head)} {arguments} "}}"'
+    def _call(self, tool: Function) -> str:
+        checkpoint()
+        form = self._format
+        heads = " | ".join(self._filled(head, tool) for head in (form.head, form.other_head) if head)
+        return f"({heads}) {arguments_rule(self._rules, form, tool)} {self._filled(form.tail, tool)}"
 
-    def _free_text(self) -> str:
-        if self._shape.bare_calls:
-            return "PROSE"
-        return f"TEXT | {self._text_up_to('preamble', CALL_OPEN)} bodies"
+    def _filled(self, markup: str, tool: Function) -> str:
+        parts = markup.replace("$name", tool.name).split("$id")
+        return f" {_CALL_ID} ".join(map(self._rules.markup, parts))
 
-    def _json(self, rule: str, schema: dict[str, Any], *, strict: bool = True) -> str:
-        self._lines.append(f"{rule}: {json_expression(schema, rule, strict=strict)}")
-        return rule
-
-    def _text_up_to(self, rule: str, tag: str) -> str:
-        if tag in self._tokenizer.added_tokens:
-            return f"TEXT {self._tag(tag)}"
-        self._lines.append(f"{rule}[lazy]: TEXT {self._tag(tag)}")
-        return rule
-
-    def _tag(self, tag: str) -> str:
-        """To llguidance, a tag that has a token of its own is not text."""
-        token = self._tokenizer.added_tokens.get(tag)
-        return json.dumps(tag) if token is None else f"<[{token}]>"
+    def _free_text(self, calls: str | None) -> str:
+        rules, marker = self._rules, self._format.marker
+        if marker:
+            return f"{rules.without(marker)} | {rules.up_to(marker)} {calls}"
+        return _PROSE if self._format == LLAMA else ANY_TEXT

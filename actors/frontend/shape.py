@@ -3,39 +3,55 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from actors.frontend.formats.probe import model_format
+from actors.frontend.formats.table import HERMES, THINK, Format, Reasoning
 from actors.frontend.messages import Chat
 from actors.frontend.tokenizer import Tokenizer
-from actors.frontend.tools import CALL_OPEN, Function
+from actors.frontend.tools import Function
 
-THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
+Thinking = Literal["never", "possible", "begun"]  # Begun: the prompt has opened it.
 
 
 @dataclass(frozen=True, slots=True)
 class ReplyShape:
-    thinking: Literal["never", "possible", "begun"] = "never"  # Begun: the prompt has opened it.
+    thinking: Thinking = "never"
+    reasoning: Reasoning = THINK
     tools: tuple[Function, ...] = ()  # Those that may be called.
     must_call: bool = False
     one_call: bool = False
-    bare_calls: bool = False  # The model writes a call as Llama 3 does: JSON with no tags around it.
+    format: Format = HERMES  # Of forced calls. The parser reads them all.
+    past_ids: frozenset[str] = frozenset()  # Of the calls so far.
+    new_message: bool = False  # The reply is a message from its beginning.
     continued: bool = False  # The prompt ends inside the reply.
+
+    @property
+    def think_open(self) -> str:
+        return self.reasoning.open
+
+    @property
+    def think_close(self) -> str:
+        return self.reasoning.close
 
 
 def reply_shape(chat: Chat, tokenizer: Tokenizer, rendered: str) -> ReplyShape:
-    choice, template = chat.tool_choice, tokenizer.tool_template or CALL_OPEN
+    choice, model = chat.tool_choice, model_format(tokenizer)
     functions = [] if choice.mode == "none" else [tool.function for tool in chat.tools]
     return ReplyShape(
-        thinking=_thinking(chat, tokenizer, rendered.rstrip()),
+        thinking=_thinking(chat, model.reasoning, rendered.rstrip()),
+        reasoning=model.reasoning or THINK,
         tools=tuple(each for each in functions if choice.names is None or each.name in choice.names),
         must_call=choice.mode == "required",
         one_call=choice.once or not chat.parallel_tool_calls,
-        bare_calls=CALL_OPEN not in template and '"parameters"' in template,
+        format=model.format,
+        past_ids=frozenset(call.id for message in chat.messages for call in message.tool_calls),
+        new_message=not chat.continue_final_message,
         continued=chat.continue_final_message,
     )
 
 
-def _thinking(chat: Chat, tokenizer: Tokenizer, rendered: str) -> Literal["never", "possible", "begun"]:
-    if THINK_CLOSE not in (tokenizer.chat_template or "") and THINK_CLOSE not in tokenizer.added_tokens:
+def _thinking(chat: Chat, reasoning: Reasoning | None, rendered: str) -> Thinking:
+    if reasoning is None:
         return "never"
-    if rendered.endswith(THINK_OPEN):
+    if rendered.endswith(reasoning.open):
         return "begun"
-    return "never" if rendered.endswith(THINK_CLOSE) or chat.continue_final_message else "possible"
+    return "never" if rendered.endswith(reasoning.close) or chat.continue_final_message else "possible"

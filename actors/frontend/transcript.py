@@ -6,10 +6,10 @@ from actors.frontend.options import GenerateOptions
 from actors.frontend.parsing import ReplyParser
 from actors.frontend.prompts import Prompt
 from actors.frontend.replies import Choice, Logprob
-from actors.frontend.shape import THINK_CLOSE, THINK_OPEN
+from actors.frontend.shape import ReplyShape
 from actors.frontend.stops import StopStrings
 from actors.frontend.tokenizer import Tokenizer
-from actors.frontend.tools import CALL_CLOSE, CALL_OPEN
+from actors.frontend.formats.probe import model_format
 from actors.requests import Update
 from actors.threads import checkpoint
 
@@ -19,12 +19,18 @@ class Transcript:
 
     def __init__(self, index: int, prompt: Prompt, options: GenerateOptions, tokenizer: Tokenizer) -> None:
         self.generated_tokens = 0
+        self.reasoning_tokens = 0  # Up to the end of the thinking, with its markers.
         self._index = index
         self._options = options
-        tags = [CALL_OPEN, CALL_CLOSE] if prompt.shape.tools else []
-        tags += [] if prompt.shape.thinking == "never" else [THINK_OPEN, THINK_CLOSE]
-        self._detokenizer = Detokenizer(tokenizer, skip_special_tokens=options.skip_special_tokens, kept=tags)
-        self._parser = ReplyParser(prompt.shape)
+        shape = prompt.shape
+        self._detokenizer = Detokenizer(
+            tokenizer,
+            skip_special_tokens=options.skip_special_tokens,
+            kept=_markup_tokens(shape, tokenizer),
+            begins_text=shape.new_message,
+        )
+        self._parser = ReplyParser(shape)
+        self._stops_in_thinking = tokenizer.settings.stop_in_thinking
         self._stops = StopStrings(options.stop, include=options.include_stop_str_in_output)
         self._chars = 0  # Decoded so far, including what is held back.
 
@@ -60,10 +66,25 @@ class Transcript:
 
     def _write(self, piece: str, added: Choice) -> None:
         self._chars += len(piece)
-        self._parser.push(
-            self._stops.push(piece, armed=self.generated_tokens > self._options.min_tokens), added
-        )
+        parser, armed = self._parser, self.generated_tokens > self._options.min_tokens
+        was_thinking = parser.is_thinking
+        if self._stops_in_thinking:
+            parser.push(self._stops.push(piece, armed=armed), added)
+        else:
+            parser.take_answer(self._stops.push(parser.take_thinking(piece, added), armed=armed), added)
+        if was_thinking or parser.is_thinking:
+            self.reasoning_tokens = self.generated_tokens
         if self._stops.matched is not None:
             added.finish_reason, added.stop_reason = "stop", self._stops.matched
-        elif self._parser.satisfied:
+        elif parser.satisfied:
             added.finish_reason = "stop"
+
+
+def _markup_tokens(shape: ReplyShape, tokenizer: Tokenizer) -> list[str]:
+    """The special tokens that the parser must see."""
+    tokens: list[str] = []
+    if shape.tools:
+        tokens += model_format(tokenizer).call_tokens
+    if shape.thinking != "never":
+        tokens += model_format(tokenizer).reasoning_tokens
+    return tokens
