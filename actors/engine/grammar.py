@@ -1,8 +1,8 @@
 """Which tokens a grammar allows next, by llguidance. Compiling is slow, so it has a thread of its own."""
 
 import asyncio
+import json
 import logging
-import re
 import subprocess
 import sys
 import time
@@ -15,9 +15,10 @@ from pathlib import Path
 from threading import Lock
 from typing import NamedTuple
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLTokenizer
 
 from actors.engine import grammar_trial
+from actors.engine.grammar_trial import LIMITS, TOO_COMPLEX, Verdict, cause_of
 from actors.requests import (
     GenerateRequest,
     InvalidRequestError,
@@ -34,9 +35,7 @@ _KEPT_GRAMMARS = 64
 _WAITING_GRAMMARS = 256  # For each tenant.
 _MATCHING_THREADS = 2
 _MASK_CPU_S = 0.1  # A mask is computed between two steps, where all requests wait for it.
-_LIMITS = LLParserLimits(max_lexer_states=50_000, verbose_errors=False)
-_ERROR_CHARS = 300
-_TOO_COMPLEX = "cannot be enforced: it is too complex"
+_IMPORT_ROOT = Path(__file__).parents[2]
 
 
 class Matcher:
@@ -51,13 +50,15 @@ class Matcher:
         start = time.thread_time()
         self._consume([token])
         if time.thread_time() - start > _MASK_CPU_S:
-            raise InvalidRequestError(self._field, _TOO_COMPLEX)
+            raise InvalidRequestError(self._field, f"cannot be enforced: {TOO_COMPLEX}")
 
     def _consume(self, tokens: Sequence[int]) -> None:
         self._matcher.consume_tokens(list(tokens))
         self.allowed = self._matcher.compute_bitmask()
         if self._matcher.is_error():
-            raise InvalidRequestError(self._field, f"cannot be enforced: {_cause(self._matcher.get_error())}")
+            raise InvalidRequestError(
+                self._field, f"cannot be enforced: {cause_of(self._matcher.get_error())}"
+            )
 
 
 class _Key(NamedTuple):
@@ -71,7 +72,7 @@ class _Key(NamedTuple):
 @dataclass(eq=False, slots=True)
 class _Compilation:
     key: _Key
-    result: Future[LLMatcher | None] = field(default_factory=Future)
+    result: Future[LLMatcher | Verdict] = field(default_factory=Future)
     waiters: int = 0
 
 
@@ -103,8 +104,8 @@ class Grammars:
             raise RequestFailedError(f"the grammar compiler could not run ({type(error).__name__})") from None
         finally:
             self._leave(compilation)
-        if compiled is None:
-            raise InvalidRequestError(field, _TOO_COMPLEX)
+        if isinstance(compiled, Verdict):
+            raise InvalidRequestError(compiled.field or field, f"cannot be enforced: {compiled.cause}")
         work = partial(Matcher, compiled, field, request.generated)
         return await self._matching.run(request.cache.tenant, len(lark) + len(request.generated), work)
 
@@ -153,22 +154,23 @@ class Grammars:
                 compilation.result.set_running_or_notify_cancel()
             return compilation
 
-    def _compile(self, lark: str) -> LLMatcher | None:
-        """None if its trial was killed."""
-        command = [sys.executable, "-P", grammar_trial.__file__]
-        trial = subprocess.run(command, input=lark.encode(), capture_output=True, check=False)
+    def _compile(self, lark: str) -> LLMatcher | Verdict:
+        """The verdict of its trial, if that refused it."""
+        command = [sys.executable, "-m", grammar_trial.__name__]
+        trial = subprocess.run(
+            command, input=json.dumps(lark).encode(), capture_output=True, check=False, cwd=_IMPORT_ROOT
+        )
         if trial.returncode < 0:
-            return None
+            return Verdict(cause=TOO_COMPLEX)
         trial.check_returncode()
-        return LLMatcher(self._vocabulary, LLMatcher.grammar_from_lark(lark), log_level=0, limits=_LIMITS)
+        verdict = Verdict(*json.loads(trial.stdout))
+        if verdict.cause:
+            return verdict
+        return LLMatcher(
+            self._vocabulary, LLMatcher.grammar_from_lark(verdict.lark), log_level=0, limits=LIMITS
+        )
 
     @cached_property
     def _vocabulary(self) -> LLTokenizer:
         text = self._file.read_text(encoding="utf-8")
         return LLTokenizer(text, n_vocab=self._info.vocab_size, eos_token=sorted(self._info.end_tokens))
-
-
-def _cause(error: str) -> str:
-    """Without its place in a grammar that the caller never saw."""
-    line = re.sub(r"^at \d+\(\d+\): ", "", error.partition("\n")[0])[:_ERROR_CHARS]
-    return "no text matches it" if line.startswith("NoExtension") else line

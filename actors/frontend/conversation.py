@@ -60,7 +60,7 @@ class Conversation:
         for prompt in prompts:
             if len(prompt.tokens) >= info.max_seq_len and options.max_tokens != 0:
                 raise encoder.too_long(prompt.field, f"{len(prompt.tokens)}, leaving none for the reply")
-        self._grammar = reply_grammar(encoder.tokenizer, prompts[0].shape, options.response_format)
+        self._grammar = reply_grammar(encoder.tokenizer, prompts[0].shape, options.constraint())
         if self._grammar:
             options.check_grammar(self._grammar.field)
         self.prompts = prompts

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from actors.frontend.options import ResponseFormat
+from actors.frontend.constraints import Constraint
 from actors.frontend.schemas import json_expression
 from actors.frontend.shape import THINK_CLOSE, THINK_OPEN, ReplyShape
 from actors.frontend.tokenizer import Tokenizer
@@ -14,15 +14,16 @@ _MAX_CHARS = 2**19
 _TERMINALS = [r"TEXT: /(?s:.*)/", r"PROSE: /\s*[^{\s](?s:.*)/", r"GAP: /[ \n]{1,2}/"]
 
 
-def reply_grammar(tokenizer: Tokenizer, shape: ReplyShape, wanted: ResponseFormat) -> Grammar | None:
+def reply_grammar(tokenizer: Tokenizer, shape: ReplyShape, wanted: Constraint | None) -> Grammar | None:
     """None if the model is free to write anything."""
-    schema = wanted.as_schema()
-    if schema is None and not shape.must_call and not any(tool.strict for tool in shape.tools):
+    if wanted is None and not shape.must_call and not any(tool.strict for tool in shape.tools):
         return None
-    field = "tools" if shape.tools else "response_format"
+    field = "tools" if shape.tools or wanted is None else wanted.field
+    if wanted and shape.must_call and wanted.field != "response_format":
+        raise InvalidRequestError(wanted.field, "cannot go with a forced call; use tool_choice auto or none")
     if shape.continued:
         raise InvalidRequestError(field, "cannot be enforced on a message that is continued")
-    lark = _Rules(tokenizer, shape).write(schema)
+    lark = _Rules(tokenizer, shape).write(wanted)
     if len(lark) > _MAX_CHARS:
         raise InvalidRequestError(field, f"is too large to enforce; the limit is {_MAX_CHARS} characters")
     return Grammar(lark, field)
@@ -34,13 +35,14 @@ class _Rules:
         self._shape = shape
         self._lines = list(_TERMINALS)
 
-    def write(self, schema: dict[str, Any] | None) -> str:
+    def write(self, wanted: Constraint | None) -> str:
         shape, answers = self._shape, []
         if shape.tools:
             self._calls()
             answers.append("calls")
         if not shape.must_call:
-            answers.append(self._free_text() if schema is None else self._json("value", schema))
+            answers.append("value" if wanted else self._free_text())
+            self._lines += [f"value: {wanted.expression(self._tokenizer.added_tokens)}"] if wanted else []
         return "\n".join([f"start: {self._thinking()} ({' | '.join(answers)})", *self._lines])
 
     def _thinking(self) -> str:
@@ -62,7 +64,7 @@ class _Rules:
     def _call(self, index: int, tool: Function) -> str:
         key = "parameters" if self._shape.bare_calls else "arguments"
         schema = (tool.parameters or NO_PARAMETERS) | {"type": "object"}
-        arguments = self._json(f"arguments_{index}", schema, strict=tool.strict)
+        arguments = self._json(f"arguments_{index}", schema, f"tools[{tool.name}]", strict=tool.strict)
         head = f'{{"name": "{tool.name}", "{key}": '
         return f'{json.dumps(head)} {arguments} "}}"'
 
@@ -71,8 +73,8 @@ class _Rules:
             return "PROSE"
         return f"TEXT | {self._text_up_to('preamble', CALL_OPEN)} bodies"
 
-    def _json(self, rule: str, schema: dict[str, Any], *, strict: bool = True) -> str:
-        self._lines.append(f"{rule}: {json_expression(schema, rule, strict=strict)}")
+    def _json(self, rule: str, schema: dict[str, Any], field: str, *, strict: bool) -> str:
+        self._lines.append(f"{rule}: {json_expression(schema, field, strict=strict)}")
         return rule
 
     def _text_up_to(self, rule: str, tag: str) -> str:

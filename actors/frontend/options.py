@@ -1,11 +1,14 @@
 """A request's options under their HTTP names. The library and the HTTP API validate with the same models."""
 
 import secrets
-from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, ClassVar, Literal, Self
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import Field, field_validator
 
+from actors.frontend.constraints import ConstraintOptions
+from actors.frontend.validation import Lenient as Lenient
+from actors.frontend.validation import Options as Options
 from actors.requests import InvalidRequestError, ModelInfo, Sampling
 from kvcache.retention import KvCacheRetentionConfig
 
@@ -40,36 +43,6 @@ _LIFETIMES_S = {"5m": 300, "30m": 1800, "1h": 3600, "12h": 43200}
 TokenIds = Annotated[list[int], Field(fail_fast=True)]
 
 
-class Options(BaseModel):
-    """Strict about types. A null is the same as leaving the field out."""
-
-    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, protected_namespaces=())
-
-    @model_validator(mode="before")
-    @classmethod
-    def _without_nulls(cls, data: Any) -> Any:
-        return {k: v for k, v in data.items() if v is not None} if isinstance(data, dict) else data
-
-    @classmethod
-    def parse(cls, data: Mapping[str, Any]) -> Self:
-        try:
-            return cls.model_validate(data)
-        except ValidationError as invalid:
-            error = invalid.errors(include_url=False, include_input=False)[0]
-        cause = error.get("ctx", {}).get("error")
-        path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in error["loc"])
-        if isinstance(cause, InvalidRequestError):
-            raise InvalidRequestError(f"{path}.{cause.field}".lstrip("."), cause.reason)
-        reason = "unknown option" if error["type"] == "extra_forbidden" else str(cause or error["msg"])
-        raise InvalidRequestError(path.lstrip(".") or "body", reason)
-
-
-class Lenient(Options):
-    """An object of another vendor's API, to which that vendor may add fields."""
-
-    model_config = ConfigDict(extra="ignore")
-
-
 class Marker(Lenient):
     ttl: str
 
@@ -91,26 +64,6 @@ class CacheBreakpoint(Marker):
 class PromptCacheOptions(Marker):
     mode: Literal["implicit", "explicit"] = "implicit"
     ttl: Literal["30m"] = "30m"
-
-
-class JsonSchema(Lenient):
-    definition: dict[str, Any] = Field(default={}, alias="schema")
-
-
-class ResponseFormat(Lenient):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: JsonSchema | None = None
-
-    @model_validator(mode="after")
-    def _has_schema(self) -> Self:
-        if self.type == "json_schema" and self.json_schema is None:
-            raise InvalidRequestError("json_schema", "is needed when the type is json_schema")
-        return self
-
-    def as_schema(self) -> dict[str, Any] | None:
-        if self.type == "json_schema" and self.json_schema:
-            return self.json_schema.definition
-        return {"type": "object"} if self.type == "json_object" else None
 
 
 class NamespaceOptions(Options):
@@ -140,7 +93,7 @@ class ScoreOptions(CacheOptions):
     item_first: bool = False
 
 
-class GenerateOptions(CacheOptions):
+class GenerateOptions(CacheOptions, ConstraintOptions):
     """A sampling field that is left out takes the checkpoint's default, or else has no effect."""
 
     may_only_read: ClassVar[bool] = False  # Whether `max_tokens` may be 0 with nothing to echo.
@@ -157,16 +110,17 @@ class GenerateOptions(CacheOptions):
     presence_penalty: float | None = Field(default=None, ge=-2, le=2)
     frequency_penalty: float | None = Field(default=None, ge=-2, le=2)
     # JSON's keys are text.
-    logit_bias: dict[Annotated[int, Field(strict=False)], Annotated[float, Field(ge=-100, le=100)]] = {}
+    logit_bias: dict[Annotated[int, Field(strict=False)], Annotated[float, Field(ge=-100, le=100)]] = Field(
+        default={}
+    )
     seed: int | None = Field(default=None, ge=-(2**63), lt=_SEEDS)
     stop: list[str] = Field(default=[], fail_fast=True)
-    stop_token_ids: TokenIds = []
+    stop_token_ids: TokenIds = Field(default=[])
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     logprobs: int | None = Field(default=None, ge=0)
     echo: bool = False
-    response_format: ResponseFormat = ResponseFormat(type="text")
     use_beam_search: bool = False
     length_penalty: float = Field(default=1.0, ge=-10, le=10)
 

@@ -36,11 +36,6 @@ class GenerationBody(GenerateOptions, Body):
     model_config = ConfigDict(extra="ignore")
 
     unsupported: ClassVar[dict[str, tuple[object, ...]]] = {
-        "structured_outputs": ({},),
-        "guided_json": (),
-        "guided_regex": (),
-        "guided_choice": (),
-        "guided_grammar": (),
         "allowed_token_ids": (),
         "bad_words": ([],),
         "logits_processors": ([],),

@@ -4,6 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
+from actors.frontend.constraints import refuse_constraints
 from actors.frontend.messages import Chat, Message, TextPart, as_parts
 from actors.frontend.options import CacheControl, CacheOptions, GenerateOptions, Lenient
 from actors.frontend.tools import CalledFunction, Function, PastCall, Tool, ToolChoice, ToolName
@@ -182,11 +183,18 @@ class MessagesBody(CacheOptions, CountTokensBody):
     seed: int | None = None
     stream: bool = False
 
+    @model_validator(mode="before")
+    @classmethod
+    def _no_other_constraint(cls, body: dict[str, Any]) -> dict[str, Any]:
+        refuse_constraints(body, "output_config.format")
+        return body
+
     def as_options(self, room_tokens: int) -> GenerateOptions:
         """This API cuts a reply off at the end of the context, where OpenAI's refuses the request."""
         shared = (*CacheOptions.model_fields, "temperature", "top_p", "top_k", "seed")
         options = {name: getattr(self, name) for name in shared}
         options |= {"max_tokens": min(self.max_tokens, max(1, room_tokens)), "stop": self.stop_sequences}
         if wanted := self.output_config.format:
-            options["response_format"] = {"type": "json_schema", "json_schema": {"schema": wanted.definition}}
+            strict = {"schema": wanted.definition, "strict": True}
+            options["response_format"] = {"type": "json_schema", "json_schema": strict}
         return _Options.parse(options)
