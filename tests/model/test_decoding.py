@@ -36,8 +36,9 @@ WITH_TOOLS = "{% if tools %}FORMAT {{ tools | length }}{% endif %}" + CHAT_TEMPL
 LINKS = 3000
 
 
-def under(schema):
-    return {"response_format": {"type": "json_schema", "json_schema": {"name": "n", "schema": schema}}}
+def under(schema, strict=False):
+    wanted = {"name": "n", "schema": schema, "strict": strict}
+    return {"response_format": {"type": "json_schema", "json_schema": wanted}}
 
 
 def check_calls(choice):
@@ -110,8 +111,41 @@ async def test_a_bad_schema_is_refused_and_its_neighbour_goes_on(engine, schema,
     alone = await engine.achat(ASK, **options)
     neighbour = asyncio.create_task(engine.achat(ASK, **options))
     with pytest.raises(InvalidRequestError, match=cause) as refused:
-        await engine.achat(ASK, max_tokens=10, **under(schema))
+        await engine.achat(ASK, max_tokens=10, **under(schema, strict=True))
     assert (refused.value.field, (await neighbour).text) == ("response_format", alone.text)
+
+
+def test_the_library_takes_a_loose_schema_and_the_other_constraints(engine):
+    loose = under(SCHEMA | {"if": {"required": ["note"]}, "then": {"required": ["unit"]}})
+    jsonschema.validate(json.loads(engine.chat(ASK, max_tokens=100, seed=0, **loose).text), SCHEMA)
+    for options in (
+        {"structured_outputs": {"choice": ["ebb", "flood"]}},
+        {"guided_regex": "ebb|flood"},
+        {"structured_outputs": {"grammar": 'root ::= "ebb" | "flood"'}},
+    ):
+        assert {each.text for each in engine.generate("Go", n=4, seed=0, **options).choices} <= {
+            "ebb",
+            "flood",
+        }
+
+
+@pytest.mark.parametrize(
+    "grammar",
+    [
+        'start: "a" start',
+        "start: start",
+        "root ::= " + "(" * LINKS,
+        "start: " + "(" * LINKS * 30,
+        "start: <no>",
+    ],
+    ids=["endless", "empty", "deep gbnf", "deep lark", "token"],
+)
+async def test_a_bad_grammar_is_refused_and_its_neighbour_goes_on(engine, grammar):
+    alone = await engine.achat(ASK, max_tokens=30, seed=1)
+    neighbour = asyncio.create_task(engine.achat(ASK, max_tokens=30, seed=1))
+    with pytest.raises(InvalidRequestError, match="guided_grammar: cannot be enforced"):
+        await engine.achat(ASK, max_tokens=10, guided_grammar=grammar)
+    assert (await neighbour).text == alone.text
 
 
 def test_calls_are_enforced_on_a_template_that_knows_no_tools(engine):
