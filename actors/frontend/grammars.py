@@ -4,8 +4,7 @@ from actors.frontend.formats.argument_rules import arguments_rule, enforces_inpu
 from actors.frontend.formats.lark import ANY_TEXT, Rules
 from actors.frontend.formats.probe import model_format
 from actors.frontend.formats.table import LLAMA
-from actors.frontend.options import ResponseFormat
-from actors.frontend.schemas import json_expression
+from actors.frontend.constraints import Constraint
 from actors.frontend.shape import ReplyShape
 from actors.frontend.tokenizer import Tokenizer
 from actors.frontend.tools import Function
@@ -17,16 +16,17 @@ _PROSE = r"/\s*[^{\s](?s:.*)/"
 _CALL_ID = "/[A-Za-z0-9]{9}/"
 
 
-def reply_grammar(tokenizer: Tokenizer, shape: ReplyShape, wanted: ResponseFormat) -> Grammar | None:
+def reply_grammar(tokenizer: Tokenizer, shape: ReplyShape, wanted: Constraint | None) -> Grammar | None:
     """None if the model is free to write anything."""
-    schema = wanted.as_schema()
-    answer = None if schema is None else json_expression(schema, "response_format", strict=True)
     holds_calls = any(tool.strict or enforces_input(shape.format, tool) for tool in shape.tools)
-    if answer is None and not shape.must_call and not holds_calls:
+    if wanted is None and not shape.must_call and not holds_calls:
         return None
-    field = "tools" if shape.tools else "response_format"
+    field = "tools" if shape.tools or wanted is None else wanted.field
+    if wanted and shape.must_call and wanted.field != "response_format":
+        raise InvalidRequestError(wanted.field, "cannot go with a forced call; use tool_choice auto or none")
     if shape.continued:
         raise InvalidRequestError(field, "cannot be enforced on a message that is continued")
+    answer = wanted.expression(tokenizer.added_tokens) if wanted and not shape.must_call else None
     return Grammar(_Reply(tokenizer, shape, field).grammar(answer), field)
 
 
