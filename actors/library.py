@@ -1,6 +1,7 @@
 """The engine as a Python library."""
 
 import asyncio
+import logging
 import os
 from collections.abc import AsyncGenerator, Generator
 from contextlib import aclosing
@@ -10,6 +11,7 @@ from actors.config import DEFAULT_MODEL, EngineConfig
 from actors.engine.core import EngineCore
 from actors.frontend import blocking
 from actors.frontend.conversation import Conversation
+from actors.frontend.formats.probe import describe_format
 from actors.frontend.messages import Chat
 from actors.frontend.options import GenerateOptions, NamespaceOptions
 from actors.frontend.prompts import Encoder, ManyTexts, PromptOrChat, Text
@@ -20,6 +22,8 @@ from actors.frontend.tokenizer import Tokenizer
 from actors.requests import InvalidRequestError
 from kvcache.keys import Chain, Key, namespace_key
 from kvcache.tiers import Tier
+
+logger = logging.getLogger(__name__)
 
 Messages = list[dict[str, Any]]
 Prompts = Text | list[str] | list[list[int]]
@@ -53,6 +57,7 @@ class Engine:
         self._core = EngineCore(EngineConfig(model=os.fspath(model), **settings))
         try:
             self._encoder = Encoder(Tokenizer.load(self._core.checkpoint.path, chat), self._core.info)
+            logger.info(describe_format(self._encoder.tokenizer))
         except BaseException:
             self._core.close()
             raise

@@ -10,7 +10,12 @@ class Detokenizer:
     """Holds back the bytes of an unfinished character. The cost of a token does not grow with the text."""
 
     def __init__(
-        self, tokenizer: Tokenizer, *, skip_special_tokens: bool = True, kept: Iterable[str] = (), begins_text: bool = False
+        self,
+        tokenizer: Tokenizer,
+        *,
+        skip_special_tokens: bool = True,
+        kept: Iterable[str] = (),
+        begins_text: bool = False,
     ) -> None:
         """`kept` are never skipped, even if they are special tokens.
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from itertools import groupby, takewhile
 from typing import Any
 
+from actors.frontend.formats.table import HARMONY, Format
 from actors.frontend.tools import spelled_out
 from actors.frontend.traits import Traits, Turn
 
@@ -22,18 +23,20 @@ _SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
 
 
 def fitted(
-    turns: list[Turn], tools: list[dict[str, Any]], traits: Traits
+    turns: list[Turn], tools: list[dict[str, Any]], traits: Traits, form: Format
 ) -> tuple[list[Turn], list[dict[str, Any]]]:
     """The messages and the tools to give the template."""
     turns = _without_billing_header(turns)
     if not traits.takes_developer:
         turns = [turn | {"role": "system"} if turn["role"] == "developer" else turn for turn in turns]
     if not traits.lists_tools:
-        turns, tools = _as_text(turns, tools), []
+        turns, tools = _as_text(turns, tools, form), []
     elif not traits.takes_undescribed_tools:
         tools = [tool | {"function": {"description": ""} | tool["function"]} for tool in tools]
     opening = list(takewhile(lambda turn: turn["role"] in INSTRUCTING_ROLES, turns))
-    rest = _fit_calls(turns[len(opening) :], traits)
+    rest = _fit_calls(turns[len(opening) :], traits, form)
+    if form == HARMONY:
+        rest = list(map(_with_analysis, rest))
     return _fit_opening(opening, _fit_roles(rest, traits), traits), tools
 
 
@@ -46,15 +49,22 @@ def _without_billing_header(turns: list[Turn]) -> list[Turn]:
     return [first | {"content": content}, *rest] if content or not rest else rest
 
 
-def _as_text(turns: list[Turn], tools: list[dict[str, Any]]) -> list[Turn]:
-    return [_without(turn, "tool_calls") for turn in spelled_out(turns, tools)]
+def _as_text(turns: list[Turn], tools: list[dict[str, Any]], form: Format) -> list[Turn]:
+    return [_without(turn, "tool_calls") for turn in spelled_out(turns, tools, form)]
 
 
-def _fit_calls(turns: list[Turn], traits: Traits) -> list[Turn]:
+def _with_analysis(turn: Turn) -> Turn:
+    """Harmony's template calls it `thinking`, and takes no other text beside a call."""
+    keys = ("reasoning_content", "content") if "tool_calls" in turn else ("reasoning_content",)
+    thinking = "\n\n".join(turn[key] for key in keys if turn.get(key))
+    return turn | dict.fromkeys(keys[1:], "") | {"thinking": thinking} if thinking else turn
+
+
+def _fit_calls(turns: list[Turn], traits: Traits, form: Format) -> list[Turn]:
     if not traits.takes_results:
-        return _as_text(turns, [])
+        return _as_text(turns, [], form)
     if not traits.takes_calls:
-        return [_as_text([turn], [])[0] if "tool_calls" in turn else turn for turn in turns]
+        return [_as_text([turn], [], form)[0] if "tool_calls" in turn else turn for turn in turns]
     if not traits.takes_repeated_roles:  # Before calls are split, lest they be joined again.
         turns = _join_runs(turns, lambda turn: turn["role"] == "assistant")
     if not traits.takes_several_calls:

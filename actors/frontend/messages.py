@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PlainValidator, field_validator, model_validator
 
+from actors.frontend.formats.probe import model_format
 from actors.frontend.history import fitted
 from actors.frontend.options import CacheBreakpoint, CacheControl, Lenient, Options
 from actors.frontend.settings import RESERVED_VARIABLES
@@ -146,7 +147,8 @@ class Chat(Options):
     def render(self, tokenizer: Tokenizer) -> str:
         tools = [tool.for_template() for tool in self.tools if not isinstance(tool, DeferredTool)]
         traits = tokenizer.traits(with_tools=bool(tools))
-        messages, tools = fitted([message.for_template() for message in self.messages], tools, traits)
+        turns = [message.for_template() for message in self.messages]
+        messages, tools = fitted(turns, tools, traits, model_format(tokenizer).format)
         return tokenizer.render_chat(
             messages,
             tools=tools,

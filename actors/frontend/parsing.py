@@ -49,11 +49,9 @@ class ReplyParser:
             out.text += text
             return
         self._answer.out = out
-        for start in range(0, len(text), _PIECE_CHARS):
+        for start in range(0, len(text) or final, _PIECE_CHARS):
             self._rest.text += text[start : start + _PIECE_CHARS]
-            next(self._reading, None)
-        if final:
-            self._rest.ended = True
+            self._rest.ended = final and start + _PIECE_CHARS >= len(text)
             next(self._reading, None)
 
     def _read_thoughts(self) -> Reading[None]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic import Field, field_validator
 
+from actors.frontend.formats.table import FORMAT_NAMES
 from kvcache.config import Settings
 
 # transformers takes a template's variables in the same keywords as its own arguments, such as the template.
@@ -37,6 +38,13 @@ class ChatSettings(Settings):
         if "{{" not in text:
             raise ValueError(f"{given} is not a Jinja template in UTF-8: it has no {{{{ expression }}}}")
         return text
+
+    @field_validator("tool_call_format")
+    @classmethod
+    def _known_format(cls, name: str) -> str:
+        if name not in ("auto", *FORMAT_NAMES):
+            raise ValueError(f"must be auto or one of {', '.join(FORMAT_NAMES)}")
+        return name
 
     @field_validator("chat_template_kwargs")
     @classmethod

@@ -6,24 +6,19 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator, model_validator
 
+from actors.frontend.formats.table import Format
+from actors.frontend.formats.writing import write_calls
 from actors.frontend.json_text import load_json
 from actors.frontend.options import CacheControl, Lenient
 from actors.requests import InvalidRequestError
 
-CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"
-PYTHON_TAG = "<|python_tag|>"
 NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 
-_INSTRUCTIONS = f"""You can call these functions:
-<tools>
-{{tools}}
-</tools>
-
-To call one, write:
-{CALL_OPEN}
-{{{{"name": "the function's name", "arguments": {{{{"a parameter": "its value"}}}}}}}}
-{CALL_CLOSE}"""
-
+_INSTRUCTIONS = "You can call these functions:\n<tools>\n{tools}\n</tools>\n\nTo call one, write:\n{call}"
+_EXAMPLE = {
+    "id": "a1b2c3d4e",
+    "function": {"name": "the function's name", "arguments": {"a parameter": "its value"}},
+}
 
 ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
 
@@ -132,8 +127,10 @@ def json_object(text: str) -> dict[str, Any] | None:
     return value if isinstance(value, dict) else None
 
 
-def spelled_out(messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """The same chat in plain messages, with tools, calls and results as text in Hermes's format."""
+def spelled_out(
+    messages: list[dict[str, Any]], tools: list[dict[str, Any]], form: Format
+) -> list[dict[str, Any]]:
+    """The same chat in plain messages, with tools, calls and results as text."""
     plain: list[dict[str, Any]] = []
     for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
         if are_results:  # They become one message, since some templates insist that roles alternate.
@@ -141,16 +138,12 @@ def spelled_out(messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -> 
             plain.append({"role": "user", "content": "\n".join(results)})
             continue
         for message in run:
-            calls = [_call_text(call) for call in message.get("tool_calls", ())]
-            plain.append(message | {"content": "\n".join(filter(None, [message["content"], *calls]))})
+            calls = write_calls(form, message["tool_calls"]) if "tool_calls" in message else ""
+            plain.append(message | {"content": form.lead.join(filter(None, [message["content"], calls]))})
     if not tools:
         return plain
     listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-    instructions = _INSTRUCTIONS.format(tools=listed)
+    instructions = _INSTRUCTIONS.format(tools=listed, call=write_calls(form, [_EXAMPLE]))
     if plain[0]["role"] != "system":
         return [{"role": "system", "content": instructions}, *plain]
     return [plain[0] | {"content": f"{instructions}\n\n{plain[0]['content']}"}, *plain[1:]]
-
-
-def _call_text(call: dict[str, Any]) -> str:
-    return f"{CALL_OPEN}\n{json.dumps(call['function'], ensure_ascii=False)}\n{CALL_CLOSE}"

@@ -2,6 +2,7 @@
 
 from actors.frontend.detokenizer import Detokenizer
 from actors.frontend.echo import Echo
+from actors.frontend.formats.probe import model_format
 from actors.frontend.options import GenerateOptions
 from actors.frontend.parsing import ReplyParser
 from actors.frontend.prompts import Prompt
@@ -9,7 +10,6 @@ from actors.frontend.replies import Choice, Logprob
 from actors.frontend.shape import ReplyShape
 from actors.frontend.stops import StopStrings
 from actors.frontend.tokenizer import Tokenizer
-from actors.frontend.formats.probe import model_format
 from actors.requests import Update
 from actors.threads import checkpoint
 

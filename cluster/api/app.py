@@ -10,6 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
+from actors.frontend.formats.probe import describe_format
 from actors.frontend.rerank import Reranker
 from actors.frontend.tokenizer import Tokenizer
 from actors.requests import UnavailableError
@@ -81,6 +82,7 @@ def create_app(
 
     # The interactive documentation pages would load their scripts from the internet.
     app = _App(title="Saltern", docs_url=None, redoc_url=None)
+    app.state.tool_format = describe_format(tokenizer)  # For the start-up log.
     for endpoint in ENDPOINTS:
         _add(app, endpoint, served)
     app.include_router(discovery_router(served))

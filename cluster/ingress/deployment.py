@@ -4,7 +4,7 @@ import asyncio
 import logging
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -26,8 +26,12 @@ from cluster.monitoring.routes import monitoring_router
 logger = logging.getLogger(__name__)
 
 
-def http_app(dispatcher: Dispatcher, config: ClusterConfig, *, loopback: bool) -> ASGIApp:
-    return RequestIds(_routes(dispatcher, config, loopback=loopback), proxied=False)
+def http_app(
+    dispatcher: Dispatcher, config: ClusterConfig, *, loopback: bool, say: Callable[[str], None] = logger.info
+) -> ASGIApp:
+    routes = _routes(dispatcher, config, loopback=loopback)
+    say(routes.state.tool_format)
+    return RequestIds(routes, proxied=False)
 
 
 def _routes(dispatcher: Dispatcher, config: ClusterConfig, *, loopback: bool) -> FastAPI:
@@ -69,6 +73,9 @@ class Ingress:
         config = await with_model_fetched(config, revision_is_required, weights=False)
         # Serve's proxy may forward from anywhere, so the admin routes always need their key.
         self._routes = await asyncio.to_thread(_routes, self._dispatcher, config, loopback=False)
+        logging.getLogger("ray.serve").info(
+            self._routes.state.tool_format
+        )  # Only Serve's logs at this level.
         # In a rolling update, the old ingress serves until this constructor returns.
         if not config.ingress_port:
             await self._dispatcher.settle()

@@ -98,7 +98,7 @@ async def _serve(
     try:
         host, port = listener.getsockname()[:2]
         try:
-            app = http_app(dispatcher, config, loopback=ipaddress.ip_address(host).is_loopback)
+            app = http_app(dispatcher, config, loopback=ipaddress.ip_address(host).is_loopback, say=say)
         except (ValueError, OSError) as error:
             raise StartError(f"cannot serve {config.model_name}: {error}") from None
         await _await_replicas(dispatcher, say)

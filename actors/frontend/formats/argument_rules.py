@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from actors.frontend.formats.arguments import GEMMA_KEY
-from actors.frontend.formats.lark import ANY_TEXT, Rules, literal, regex
+from actors.frontend.formats.lark import ANY_TEXT, Rules, literal
 from actors.frontend.formats.reader import KEY
 from actors.frontend.formats.table import GEMMA_QUOTE, Format, Tags
 from actors.frontend.formats.value_types import allowed_types, referred
-from actors.frontend.schemas import json_expression
+from actors.frontend.schemas import grammar_expression, json_expression, regex_expression
 from actors.frontend.tools import NO_PARAMETERS, Function, InputGrammar
 
 Schema = dict[str, Any]
@@ -30,37 +30,37 @@ class _NeedsJsonError(Exception):
 
 def enforces_input(form: Format, tool: Function) -> bool:
     """A Lark grammar cannot be applied to text that is escaped as a JSON string."""
-    return tool.input_grammar is not None and (form.arguments != "json" or tool.input_grammar.syntax == "regex")
+    return tool.input_grammar is not None and (
+        form.arguments != "json" or tool.input_grammar.syntax == "regex"
+    )
 
 
 def arguments_rule(rules: Rules, form: Format, tool: Function) -> str:
     schema = (tool.parameters or NO_PARAMETERS) | {"type": "object"}
-    grammar = tool.input_grammar
+    grammar, field = tool.input_grammar, f"tools[{tool.name}]"
     if grammar and form.arguments != "json":
-        return _input(rules, form, grammar)
+        return _input(rules, form, grammar, field)
     if grammar and grammar.syntax == "regex":
         text = {"type": "string", "pattern": f"^(?:{grammar.definition})$"}
         schema = NO_PARAMETERS | {"properties": {"input": text}, "required": ["input"]}
-    strict = tool.strict or enforces_input(form, tool)
-    as_json = json_expression(schema, f"tools[{tool.name}]", strict=strict)
     if form.arguments != "json":
         values = _Values(rules, tool, schema)
         try:
             return values.tagged(form.arguments) if isinstance(form.arguments, Tags) else values.gemma(schema)
         except _NeedsJsonError:
             pass
-    return rules.rule(as_json)
+    return rules.rule(json_expression(schema, field, strict=tool.strict or enforces_input(form, tool)))
 
 
-def _input(rules: Rules, form: Format, grammar: InputGrammar) -> str:
+def _input(rules: Rules, form: Format, grammar: InputGrammar, field: str) -> str:
     if isinstance(tags := form.arguments, Tags):
         head, closer, rest = _head(tags, "input", is_string=True), *_tail(tags)
     else:
         head, closer, rest = "{input:" + GEMMA_QUOTE, GEMMA_QUOTE, "}"
     if grammar.syntax == "regex":
-        text = rules.up_to(closer, regex(grammar.definition))
+        text = rules.up_to(closer, regex_expression(grammar.definition))
     else:
-        nested = rules.rule("%lark {\n" + grammar.definition + "\n}")
+        nested = rules.rule(grammar_expression(grammar.definition, field))
         text = f"{nested} {rules.markup(closer)}"
     return f"{rules.markup(head)} {text} {rules.markup(rest)}"
 
@@ -80,12 +80,14 @@ class _Values:
         self._tool = tool
         self._root = root
         self._steps = 0
+        self._key = ""  # Of the property at hand, for errors.
 
     def tagged(self, tags: Tags) -> str:
         members = []
         for key, schema, required in _members(self._root):
             if not KEY.fullmatch(key) or key != key.strip():
                 raise _NeedsJsonError
+            self._key = key
             cases = list(self._cases(schema))
             types = allowed_types(schema, self._root)
             if "string" in types and types - {"string", "null"}:  # Its text would not show its type.
@@ -107,7 +109,9 @@ class _Values:
         return f"{markup(_head(tags, key, is_string=is_string))} {value} {markup(rest)}"
 
     def gemma(self, schema: object, depth: int = 0) -> str:
-        return self._rules.rule(" | ".join(self._gemma(case, depth + 1) for case in self._cases(schema, depth)))
+        return self._rules.rule(
+            " | ".join(self._gemma(case, depth + 1) for case in self._cases(schema, depth))
+        )
 
     def _gemma(self, schema: Schema, depth: int) -> str:
         types = allowed_types(schema, self._root)
@@ -129,6 +133,7 @@ class _Values:
         for key, value, required in sorted(_members(schema), key=lambda member: member[0].lower())[::-1]:
             if not GEMMA_KEY.fullmatch(key):
                 raise _NeedsJsonError
+            self._key = key
             member = f"{literal(key + ':')} {self.gemma(value, depth)}"
             first = self._rules.rule(f"{member} {later}" + ("" if required else f" | {first}"))
             later = self._rules.rule(f'("," {member}){"" if required else "?"} {later}')
@@ -171,7 +176,7 @@ class _Values:
             text = json.dumps(schema)
             if text.count('"$ref"') != sum(text.count(f'"$ref": "#/{key}/') for key in _DEFINITIONS):
                 raise _NeedsJsonError  # It would refer to another place, now that its root has changed.
-        field = f"tools[{self._tool.name}]"
+        field = f"tools[{self._tool.name}].{self._key}"
         return self._rules.rule(json_expression(schema, field, strict=self._tool.strict))
 
 

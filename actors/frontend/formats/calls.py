@@ -155,7 +155,7 @@ class AnswerParser:
             self._text.write(opening + text)
 
     def _harmony_message(self) -> Reading[bool]:
-        """A header, which names a channel and may name a recipient in either order, and a call's arguments."""
+        """A header, which has a channel and perhaps a recipient in either order, and a call's arguments."""
         reader = self._reader
         while (end := reader.text.find(_HEADER_END, 0, _MAX_HEADER_CHARS)) < 0:
             if reader.ended and self._in_harmony and len(reader.text) < _MAX_HEADER_CHARS:

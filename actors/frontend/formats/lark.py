@@ -14,7 +14,9 @@ class Rules:
     def __init__(self, tokens: Mapping[str, int], field: str) -> None:
         """`tokens` are the added tokens that markup may hold. `field` is what an error calls the grammar."""
         self._tokens = tokens
-        self._split = re.compile(f"({'|'.join(map(re.escape, sorted(tokens, key=len)[::-1])) or '(?!)'})").split
+        self._split = re.compile(
+            f"({'|'.join(map(re.escape, sorted(tokens, key=len)[::-1])) or '(?!)'})"
+        ).split
         self._field = field
         self._names: dict[tuple[str, str], str] = {}
         self._chars = 0
@@ -28,7 +30,9 @@ class Rules:
     def markup(self, text: str) -> str:
         """To llguidance, a tag that has a token of its own is not text."""
         parts = filter(None, self._split(text))
-        return " ".join(f"<[{self._tokens[part]}]>" if part in self._tokens else literal(part) for part in parts)
+        return " ".join(
+            f"<[{self._tokens[part]}]>" if part in self._tokens else literal(part) for part in parts
+        )
 
     def without(self, closer: str, text: str = ANY_TEXT) -> str:
         """Text that matches the terminal `text` and does not hold `closer`."""
@@ -37,7 +41,7 @@ class Rules:
         return self._define("TEXT", f"({text}) & ~({banned})")
 
     def up_to(self, closer: str, text: str = ANY_TEXT) -> str:
-        """Such text, and then `closer`. The lexer is greedy, so what it could take for text is one terminal."""
+        """Such text, and then `closer`. The lexer is greedy, so all that is text is one terminal."""
         before = self._split(closer)[0]
         body = self.without(closer, text)
         body = self._define("TEXT", f"{body} {literal(before)}") if before else body
@@ -56,9 +60,3 @@ class Rules:
 
 def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
-
-
-def regex(pattern: str) -> str:
-    """Between slashes and on one line."""
-    escapes = {"/": r"\/", "\n": r"\n", "\\\n": r"\n"}
-    return "/" + re.sub(r"(?s)\\.|[/\n]", lambda match: escapes.get(match[0], match[0]), pattern) + "/"

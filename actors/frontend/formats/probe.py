@@ -27,7 +27,10 @@ _PROPERTIES = {
     "text": {"type": "string", "description": "A text."},
 }
 _PARAMETERS = {"type": "object", "properties": _PROPERTIES, "required": list(_PROPERTIES)}
-_TOOL = {"type": "function", "function": {"name": _NAME, "description": "A probe.", "parameters": _PARAMETERS}}
+_TOOL = {
+    "type": "function",
+    "function": {"name": _NAME, "description": "A probe.", "parameters": _PARAMETERS},
+}
 
 
 class ModelFormat(NamedTuple):
@@ -85,9 +88,7 @@ def _render(tokenizer: Tokenizer) -> str:
     ]
     for messages in [*histories, [question]]:
         with suppress(InvalidRequestError):
-            return tokenizer.render_chat(
-                messages, tools=[_TOOL], variables=tokenizer.settings.chat_template_kwargs
-            )
+            return tokenizer.render_chat(messages, tools=[_TOOL])
     return ""
 
 
@@ -112,5 +113,7 @@ def _reasoning(tokenizer: Tokenizer, form: Format) -> Reasoning | None:
 def _tokens_in(markup: str, tokenizer: Tokenizer) -> tuple[str, ...]:
     """Some vocabularies add white space and plain words, which are no markup."""
     return tuple(
-        token for token in tokenizer.added_tokens if token in markup and token[0] in "<[｜"  # noqa: RUF001
+        token
+        for token in tokenizer.added_tokens
+        if token in markup and token[0] in "<[｜"  # noqa: RUF001
     )

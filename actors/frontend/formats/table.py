@@ -58,7 +58,9 @@ GEMMA_QUOTE = '<|"|>'
 PYTHON_TAG = "<|python_tag|>"
 _OBJECT = '{"name": "$name", "arguments": '
 
-HERMES = Format("hermes", "<tool_call>", f"\n{_OBJECT}", "}\n</tool_call>", separator="\n<tool_call>", lead="\n")
+HERMES = Format(
+    "hermes", "<tool_call>", f"\n{_OBJECT}", "}\n</tool_call>", separator="\n<tool_call>", lead="\n"
+)
 LLAMA = Format("llama3", "", '{"name": "$name", "parameters": ', "}", separator=None)
 HARMONY = Format(
     "harmony",

@@ -10,6 +10,7 @@ from actors.frontend.messages import Chat
 from actors.frontend.options import GenerateOptions
 from actors.frontend.rerank import Reranker
 from actors.frontend.scoring import Scoring
+from actors.frontend.shape import reply_shape
 from actors.frontend.tokenizer import Tokenizer
 from actors.requests import CachePolicy, InvalidRequestError, QueueFullError
 from tests.unit.text.kit import BOS, EOS, TURN, Scripted, encoder, with_tool_template
@@ -158,7 +159,7 @@ def test_the_end_of_the_prompt_says_whether_the_reply_may_think():
         chat = Chat.parse(
             {"messages": [{"role": "user", "content": "Go"}], "chat_template_kwargs": variables}
         )
-        return chat.shape(tokenizer, chat.render(tokenizer)).thinking
+        return reply_shape(chat, tokenizer, chat.render(tokenizer)).thinking
 
     thinker = Tokenizer(with_tool_template())
     assert (thinking(thinker), thinking(thinker, eager=True)) == ("possible", "begun")
