@@ -66,7 +66,7 @@ class Conversation:
         for prompt in prompts:
             if len(prompt.tokens) >= info.max_seq_len and options.max_tokens != 0:
                 raise encoder.too_long(prompt.field, f"{len(prompt.tokens)}, leaving none for the reply")
-        self._grammar = reply_grammar(encoder.tokenizer, prompts[0].shape, options.response_format)
+        self._grammar = reply_grammar(encoder.tokenizer, prompts[0].shape, options.constraint())
         if self._grammar:
             options.check_grammar(self._grammar.field)
         self._allowed_tokens = tuple(options.allowed_token_ids or ())
@@ -84,7 +84,7 @@ class Conversation:
         self._reports: dict[int, CacheReport] = {}  # By prompt.
         self._written: dict[int, dict[float, int]] = {}  # By prompt.
         self._echoes: defaultdict[int, asyncio.Future[Echo]] = defaultdict(asyncio.Future)  # By prompt.
-        self._completion_tokens = 0
+        self._completion_tokens = self._reasoning_tokens = 0
         self._unread = 0  # Pieces that have been yielded, and that the reader has not come back from.
 
     @property
@@ -175,6 +175,7 @@ class Conversation:
                 raise RequestFailedError("the engine ended the stream before the reply was complete")
         # The engine is released first: after a stop string it would go on while the reader is slow.
         self._completion_tokens += transcript.generated_tokens
+        self._reasoning_tokens += transcript.reasoning_tokens
         yield piece
 
     async def _search(self, prompt: int) -> AsyncGenerator[Choice, None]:
@@ -203,6 +204,7 @@ class Conversation:
                 transcript, Update(beam.tokens, beam.logprobs, finish=beam.finish), echo
             )
             self._completion_tokens += transcript.generated_tokens
+            self._reasoning_tokens += transcript.reasoning_tokens
             yield self._queue(choice)
 
     async def _echo(self, index: int, update: Update) -> Echo:
@@ -277,6 +279,7 @@ class Conversation:
         return Usage(
             prompt_tokens=sum(len(prompt.tokens) for prompt in self.prompts),
             completion_tokens=self._completion_tokens,
+            reasoning_tokens=self._reasoning_tokens,
             kv_cache=total_report([self._reports[prompt] for prompt in sorted(self._reports)]),
             written_tokens=dict(written),
         )

@@ -2,7 +2,7 @@
 
 from actors.frontend.options import GenerateOptions
 from actors.frontend.prompts import Encoder
-from actors.frontend.shape import THINK_OPEN, ReplyShape
+from actors.frontend.shape import ReplyShape
 from actors.requests import InvalidRequestError, ThinkingBudget
 
 
@@ -24,6 +24,8 @@ def thinking_budget(encoder: Encoder, shape: ReplyShape, options: GenerateOption
     if options.use_beam_search:
         raise InvalidRequestError("thinking_token_budget", "cannot go with use_beam_search")
     encode = encoder.tokenizer.encode
-    start = "" if shape.thinking == "begun" else THINK_OPEN
+    start = "" if shape.thinking == "begun" else shape.think_open
     tokens = min(tokens + len(encode(start)), encoder.info.max_seq_len)
-    return ThinkingBudget(tokens, start, shape.think_close, tuple(encode(shape.think_close)))
+    # With tools, the model must stay free to call one.
+    closing = shape.think_close + shape.reasoning.resume + ("" if shape.tools else shape.reasoning.answer)
+    return ThinkingBudget(tokens, start, shape.think_close, tuple(encode(closing)))

@@ -10,7 +10,13 @@ import pytest
 
 from actors import Engine
 from actors.requests import GenerateRequest, Grammar, Sampling, ThinkingBudget
-from tests.model.checkpoints import END_TOKEN, reference_logits, tiny_architecture, tiny_tokenizer
+from tests.model.checkpoints import (
+    CHAT_TEMPLATE,
+    END_TOKEN,
+    reference_logits,
+    tiny_architecture,
+    tiny_tokenizer,
+)
 from tests.model.harness import random_tokens
 from tests.model.test_overlap import GREEDY, answer, start
 
@@ -110,3 +116,18 @@ def test_the_library_takes_the_extras(model):
         options = {"max_tokens": 6, "allowed_token_ids": ids, "logit_bias": {ids[0]: 100}, "temperature": 0}
         assert library.chat(messages, **options).text == "aaaaaa"
         assert library.chat(messages, bad_words=["aaa"], **options).text == "aabaab"
+
+
+def test_a_chat_thinks_for_its_budget_and_then_answers_in_its_format(model, tmp_path):
+    template = tmp_path / "thinking.jinja"
+    template.write_text(CHAT_TEMPLATE + "{# </think> #}{% if add_generation_prompt %}<think>{% endif %}")
+    schema = {"type": "json_schema", "json_schema": {"schema": {"enum": ["yes"]}}}
+    bias = {tiny_tokenizer().encode("a")[0]: 100}
+    options = {"max_tokens": 30, "thinking_token_budget": 5, "logit_bias": bias, "temperature": 0}
+    with Engine(
+        model, max_seq_len=128, chat_template=str(template), kv_cache={"max_tokens": 1024}
+    ) as library:
+        (free,) = library.chat([{"role": "user", "content": "Hi"}], **options).choices
+        held = library.chat([{"role": "user", "content": "Hi"}], response_format=schema, n=2, **options)
+    assert (free.reasoning, free.text) == ("a" * 5, "a" * (25 - len(CLOSING)))
+    assert [(each.reasoning, each.text) for each in held.choices] == [("a" * 5, '"yes"')] * 2

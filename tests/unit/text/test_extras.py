@@ -4,6 +4,10 @@ import json
 
 import pytest
 
+from actors.frontend.formats.table import HARMONY
+from actors.frontend.options import GenerateOptions
+from actors.frontend.shape import ReplyShape
+from actors.frontend.steering import thinking_budget
 from actors.requests import ScoreRequest
 from cluster.api.app import ENDPOINTS, create_app
 from cluster.api.settings import ApiSettings
@@ -96,6 +100,25 @@ async def test_a_budget_counts_from_where_the_thinking_opens(served):
     assert (await budget())[:3] == (5 + len(encode("<think>")), "<think>", "</think>")
     assert encoder().tokenizer.decode((await budget()).closing).strip() == "</think>"
     assert await budget(enable_thinking=False) is None
+
+
+def test_harmony_is_led_from_its_thinking_into_the_final_channel():
+    shape = ReplyShape("possible", HARMONY.reasoning)
+    budget = thinking_budget(encoder(), shape, GenerateOptions(thinking_token_budget=0))
+    assert (
+        encoder().tokenizer.decode(budget.closing) == "<|end|><|start|>assistant<|channel|>final<|message|>"
+    )
+
+
+async def test_a_chat_reports_its_reasoning_tokens_whole_and_streamed(folder):
+    thought = encode("the cat sat</think>")
+    app = build(folder, Scripted([*thought, *encode("Yes")]))
+    fields = {"chat_template_kwargs": {"eager": True}, "max_tokens": 99}
+    whole = (await post(app, CHAT, **fields)).json()
+    stream = await post(app, CHAT, stream=True, stream_options={"include_usage": True}, **fields)
+    last = json.loads(stream.text.split("\n\n")[-3].removeprefix("data: "))
+    for reply in (whole, last):
+        assert reply["usage"]["completion_tokens_details"] == {"reasoning_tokens": len(thought)}
 
 
 async def test_a_long_prompt_is_cut_on_the_side_that_is_named(served):
