@@ -23,7 +23,6 @@ class ReplyShape:
     past_ids: frozenset[str] = frozenset()  # Of the calls so far.
     new_message: bool = False  # The reply is a message from its beginning.
     continued: bool = False  # The prompt ends inside the reply.
-    think_close: str = THINK_CLOSE
 
     @property
     def think_open(self) -> str:

@@ -28,6 +28,7 @@ from cluster.api.limits import check_sizes, parse_json, read_body
 from cluster.api.serializing import dump_pieces
 from cluster.api.service import ClusterService
 from cluster.api.settings import Limits, Tenant
+from cluster.api.store.client import StoreClient
 from cluster.api.tenants import Keyring, PublicPrefixes, Terms
 from cluster.api.transport import BodyWriter, WholeReply, while_connected
 from cluster.api.unsupported import not_supported
@@ -67,6 +68,7 @@ class Served:
     purge_capacity: Capacity
     keyring: Keyring
     public_prefixes: PublicPrefixes
+    store: StoreClient | None  # None if the operator has turned stored responses off.
     aliases: tuple[str, ...] = field(default=(), kw_only=True)
 
     def check_name(self, name: str | None) -> None:

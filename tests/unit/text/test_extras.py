@@ -134,6 +134,12 @@ async def test_a_long_prompt_is_cut_on_the_side_that_is_named(served):
     assert reply.json()["choices"][0]["text"] == " matthe cat sat"
 
 
+@pytest.mark.parametrize("path", [CHAT, "/v1/responses"])
+async def test_a_chat_is_cut_after_its_template(served, path):
+    whole = await asked(served, path)
+    assert (await asked(served, path, truncate_prompt_tokens=4)).prompt == whole.prompt[-4:]
+
+
 async def test_a_cut_chat_keeps_its_marker_on_the_same_token(served):
     marked = {"role": "system", "content": "x" * 60, "cache_control": {"type": "ephemeral"}}
     messages = [marked, {"role": "user", "content": "the cat"}]
