@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import product
 from typing import Protocol
 
 import numpy as np
@@ -68,9 +69,9 @@ class Masks:
 
     def advance(self, tokens: Sequence[int]) -> None:
         self._made += len(tokens)
-        for part in filter(None, (self._grammar, self._words, self._thinking)):
-            for token in tokens:
-                part.advance(token)
+        steps = [part.advance for part in (self._grammar, self._words, self._thinking) if part]
+        for step, token in product(steps, tokens):
+            step(token)
         self.allowed = self._combined()
 
     def _combined(self) -> bytes | None:

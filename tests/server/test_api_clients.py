@@ -96,6 +96,21 @@ def test_text_token_ids_and_batches_give_the_same_completions(client, http):
     assert streamed == alone
 
 
+def test_vllms_extras_reach_a_replica(client, http):
+    reply = chat(
+        client, max_tokens=12, extra_body={"bad_words": ["Paris"], "prompt_logprobs": 1, "priority": 1}
+    )
+    assert "Paris" in chat(client, max_tokens=12).choices[0].message.content
+    assert "Paris" not in reply.choices[0].message.content
+    first, *places = reply.prompt_logprobs
+    ranks = [[entry["rank"] for entry in place.values()] for place in places]
+    assert first is None and len(ranks) == reply.usage.prompt_tokens - 1
+    assert {len(each) for each in ranks} == {1, 2} and all(
+        each[0] >= len(each) and each[-1] == 1 for each in ranks
+    )
+    assert http.get("/tokenizer_info").json()["eos_token"] == "<|im_end|>"
+
+
 def test_messages_tokenize_to_the_prompt_of_their_chat(client, http):
     counted = http.post("/tokenize", json={"messages": QUESTION}).json()
     reply = chat(client, max_tokens=1, extra_body={"return_token_ids": True})
