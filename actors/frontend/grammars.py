@@ -4,7 +4,7 @@ from actors.frontend.constraints import Constraint
 from actors.frontend.formats.argument_rules import arguments_rule, enforces_input
 from actors.frontend.formats.lark import ANY_TEXT, Rules
 from actors.frontend.formats.probe import model_format
-from actors.frontend.formats.table import LLAMA
+from actors.frontend.formats.table import LLAMA, Tags
 from actors.frontend.shape import ReplyShape
 from actors.frontend.tokenizer import Tokenizer
 from actors.frontend.tools import Function
@@ -65,9 +65,11 @@ class _Reply:
         """All that follows the marker."""
         rules, form = self._rules, self._format
         call = rules.rule(" | ".join(map(self._call, self._shape.tools)))
+        # Some templates end every call with one. A model that writes it must not be forced to call again.
+        newline = r'"\n"?' if isinstance(form.arguments, Tags) and form.separator else ""
         is_single = self._shape.one_call or form.separator is None
         more = "" if is_single else f"({rules.markup(form.separator or '')} {call})*"
-        return rules.rule(f"{rules.markup(form.open)} {call} {more} {rules.markup(form.close)}")
+        return rules.rule(f"{rules.markup(form.open)} {call} {more} {rules.markup(form.close)} {newline}")
 
     def _call(self, tool: Function) -> str:
         checkpoint()

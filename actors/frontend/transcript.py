@@ -30,6 +30,7 @@ class Transcript:
             begins_text=shape.new_message,
         )
         self._parser = ReplyParser(shape)
+        self._must_call = shape.must_call
         self._stops_in_thinking = tokenizer.settings.stop_in_thinking
         self._stops = StopStrings(options.stop, include=options.include_stop_str_in_output)
         self._chars = 0  # Decoded so far, including what is held back.
@@ -54,7 +55,8 @@ class Transcript:
                 return self._finish(added)
         if update.finish:
             added.finish_reason = update.finish
-            self._write(self._detokenizer.flush(), added)
+            if not self._must_call:  # There, half a character may be markup.
+                self._write(self._detokenizer.flush(), added)
             self._finish(added)
         return added
 

@@ -22,6 +22,7 @@ _DEFINITIONS = ("$defs", "definitions")
 _NOTES = {"$schema", "$comment", "title", "description", "default", "examples", "deprecated", *_DEFINITIONS}
 _MAX_STEPS = 2**12  # References may form a circle, or double at each level.
 _MAX_DEPTH = 16
+_MAX_COPIED_CHARS = 2**14  # Each property that has a reference gets a copy of the definitions.
 
 
 class _NeedsJsonError(Exception):
@@ -174,6 +175,8 @@ class _Values:
         if '"$ref"' in json.dumps(schema):
             schema = schema | {key: self._root[key] for key in _DEFINITIONS if key in self._root}
             text = json.dumps(schema)
+            if len(text) > _MAX_COPIED_CHARS:
+                raise _NeedsJsonError
             if text.count('"$ref"') != sum(text.count(f'"$ref": "#/{key}/') for key in _DEFINITIONS):
                 raise _NeedsJsonError  # It would refer to another place, now that its root has changed.
         field = f"tools[{self._tool.name}].{self._key}"

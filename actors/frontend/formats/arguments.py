@@ -1,5 +1,6 @@
 """Reads a call's arguments in any of their three syntaxes, and writes them as JSON while they arrive."""
 
+import ast
 import json
 import math
 import re
@@ -151,9 +152,18 @@ def _as_json(text: str, types: set[str]) -> str:
     try:
         kind = type_of(json.loads(spelled, parse_float=_finite, parse_constant=_finite))
     except (ValueError, RecursionError):
-        kind = "string"
+        spelled, kind = _from_python(text) if types & {"object", "array"} else ("", "string")
     is_value = kind != "string" and (kind in types or "string" not in types)
     return spelled if is_value else f'"{escape(text)}"'
+
+
+def _from_python(text: str) -> tuple[str, str]:
+    """Its JSON and its type. Some of Qwen's templates write objects and lists as Python does."""
+    try:
+        value = ast.literal_eval(text.strip())
+        return mend_json(json.dumps(value, allow_nan=False)), type_of(value)
+    except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+        return "", "string"
 
 
 def _finite(number: str) -> float:

@@ -63,14 +63,14 @@ def describe_format(tokenizer: Tokenizer) -> str:
 def _format(tokenizer: Tokenizer) -> Format:
     wanted = tokenizer.settings.tool_call_format
     candidates = [form for form in FORMATS if wanted in ("auto", form.name)]
-    if tokenizer.tool_template is None:  # Tools are spelled out, in any format that we like.
-        return candidates[0]
     rendered = _render(tokenizer)
     if HERMES.marker in rendered and len(candidates) > 1:
         candidates = [form for form in candidates if form != LLAMA]
     written = [(form, write_calls(form, [_call(_ARGUMENTS)])) for form in candidates]
     found = [form for form, call in written if call in rendered]
     found += [form for form, call in written if _squeezed(call) in _squeezed(rendered)]
+    if tokenizer.tool_template is None:  # Tools are spelled out, so the model will follow any format.
+        return (found or candidates)[0]
     # A template may leave calls to the client, and only tell the model how to begin one.
     found += [form for form in candidates if form.marker and form.marker in rendered]
     if LLAMA in candidates and '"parameters"' in tokenizer.tool_template and "probe_value" not in rendered:

@@ -25,7 +25,7 @@ def allowed_types(schema: object, root: dict[str, Any]) -> set[str]:
             case {"const": value}:
                 types.add(type_of(value))
             case {"enum": list(values)}:
-                types.update(map(type_of, values))
+                types.update(map(type_of, values[:_MAX_SCHEMAS]))
             case {"$ref": str(reference)}:
                 pending.append(referred(reference, root))
             case {"anyOf": list(cases)} | {"oneOf": list(cases)} | {"allOf": list(cases)}:

@@ -307,7 +307,8 @@ def test_a_forced_call_that_is_cut_short_leaves_no_markup_in_the_content(key):
     family = FAMILIES[key]
     tokenizer = tokenizer_for(family.template, False)
     prompt = prompt_of(tokenizer, tool_choice="required")
-    message = random_message(random.Random(2), family) | {"content": "", "reasoning_content": "Hm."}
+    call = {"id": "abcdefgh0", "function": {"name": "edit", "arguments": {"code": "é", "tags": []}}}
+    message = {"role": "assistant", "reasoning": "Hm.", "tool_calls": [call] * min(2, family.most_calls)}
     tokens = tokenizer.encode(said(tokenizer, message))
     for length in range(1, len(tokens)):
         choice, _ = read(tokenizer, prompt, tokens[:length], "length")
@@ -343,6 +344,7 @@ def test_thinking_is_counted_and_may_be_exempt_from_stop_strings(key):
             [{"ratio": "NaN"}],
         ),
         ('<|channel|>commentary to=functions.edit <|constrain|>json<|message|>{"a": 1}<|call|>', [{"a": 1}]),
+        ("<function=edit><parameter=at>{'line': None}</parameter></function>", [{"at": {"line": None}}]),
         ('<|tool_call>call:edit{a:None, <|"|>b c<|"|>: [ 1 ]}<tool_call|>', [{"a": None, "b c": [1]}]),
         ('<tool_call>{"name": "edit", "arguments": {"a": "1\n\t2\\d"}}', [{"a": "1\n\t2\\d"}]),
         ('<tool_call>{"arguments": {"a": "1\n\\ud83d"}, "name": "edit"}', [{"a": "1\n\ufffd"}]),
@@ -396,6 +398,18 @@ def test_a_template_that_only_names_its_marker_has_earlier_calls_written_for_it(
     tokenizer = tokenizer_for("{% if tools %}Say <|tool_call|>. {{ tools }}{% endif %}" + TEMPLATE)
     message = {"role": "assistant", "tool_calls": [{"function": {"name": "edit"}}]}
     assert said(tokenizer, message) == '<|tool_call|>[{"name": "edit", "arguments": {}}]'
+
+
+def test_a_template_that_lists_no_tools_and_takes_arguments_as_text_still_shows_its_format():
+    template = FAMILIES["deepseek"].template.replace("{{ tools | tojson }}", "")
+    tokenizer = tokenizer_for(template.replace("c.function.arguments | tojson", "'' + c.function.arguments"))
+    message = random_message(random.Random(0), FAMILIES["deepseek"])
+    assert said(tokenizer, message) == said(tokenizer_for(FAMILIES["deepseek"].template), message)
+
+
+def test_a_forced_call_may_end_with_a_newline_where_that_could_begin_another():
+    call = "<tool_call>\n<function=edit.all>\n</function>\n</tool_call>\n"
+    assert Constrained("qwen", tool_choice="required").allows(call * 2)
 
 
 def test_only_a_new_message_loses_the_space_of_sentencepiece():
