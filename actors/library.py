@@ -1,6 +1,7 @@
 """The engine as a Python library."""
 
 import asyncio
+import logging
 import os
 from collections.abc import AsyncGenerator, Generator
 from contextlib import aclosing
@@ -10,6 +11,7 @@ from actors.config import DEFAULT_MODEL, EngineConfig
 from actors.engine.core import EngineCore
 from actors.frontend import blocking
 from actors.frontend.conversation import Conversation
+from actors.frontend.formats.probe import describe_format
 from actors.frontend.messages import Chat
 from actors.frontend.options import GenerateOptions, NamespaceOptions
 from actors.frontend.prompts import Encoder, ManyTexts, PromptOrChat, Text
@@ -17,9 +19,12 @@ from actors.frontend.replies import CachedBlock, Chunk, Reply, Scores
 from actors.frontend.scoring import Scoring, score
 from actors.frontend.settings import ChatSettings
 from actors.frontend.tokenizer import Tokenizer
+from actors.frontend.truncation import truncating
 from actors.requests import InvalidRequestError
 from kvcache.keys import Chain, Key, namespace_key
 from kvcache.tiers import Tier
+
+logger = logging.getLogger(__name__)
 
 Messages = list[dict[str, Any]]
 Prompts = Text | list[str] | list[list[int]]
@@ -53,6 +58,7 @@ class Engine:
         self._core = EngineCore(EngineConfig(model=os.fspath(model), **settings))
         try:
             self._encoder = Encoder(Tokenizer.load(self._core.checkpoint.path, chat), self._core.info)
+            logger.info(describe_format(self._encoder.tokenizer))
         except BaseException:
             self._core.close()
             raise
@@ -125,12 +131,16 @@ class Engine:
 
     def _completion(self, prompt: object, options: dict[str, Any]) -> Conversation:
         asked = _Completion.parse(options | {"prompt": prompt})
-        prompts = self._encoder.prompts(asked.prompt, add_special_tokens=asked.add_special_tokens)
+        if asked.thinking_token_budget is not None:
+            raise InvalidRequestError("thinking_token_budget", "needs messages, and not a prompt")
+        prompts = truncating(self._encoder, asked).prompts(
+            asked.prompt, add_special_tokens=asked.add_special_tokens
+        )
         return Conversation(self._core, self._encoder, prompts, asked)
 
     def _chat(self, messages: object, options: dict[str, Any]) -> Conversation:
         asked = _Chat.parse(options | {"messages": messages})
-        return Conversation(self._core, self._encoder, [self._encoder.chat(asked)], asked)
+        return Conversation(self._core, self._encoder, [truncating(self._encoder, asked).chat(asked)], asked)
 
     def _conversation(self, prompt: object, options: dict[str, Any]) -> Conversation:
         return self._chat(prompt, options) if _is_chat(prompt) else self._completion(prompt, options)

@@ -15,7 +15,8 @@ from actors.frontend.grammars import reply_grammar
 from actors.frontend.merging import merge
 from actors.frontend.options import GenerateOptions
 from actors.frontend.prompts import Encoder, Prompt
-from actors.frontend.replies import Choice, Chunk, Reply, Usage, total_report
+from actors.frontend.replies import Choice, Chunk, PromptLogprob, Reply, Usage, total_report
+from actors.frontend.steering import bad_word_tokens, thinking_budget
 from actors.frontend.transcript import Transcript
 from actors.requests import (
     BeamRequest,
@@ -42,6 +43,11 @@ class Sink(NamedTuple):
     ready: Callable[[], bool] = lambda: True
 
 
+def _ranked(update: Update, top: int) -> list[PromptLogprob]:
+    pairs = zip(update.prompt_logprobs, update.prompt_ranks, strict=True)
+    return [PromptLogprob(each.token, each.logprob, each.top[:top], rank) for each, rank in pairs]
+
+
 class Conversation:
     """Building one refuses a bad request and starts nothing. Run it once, by `stream` or by `reply`."""
 
@@ -60,9 +66,12 @@ class Conversation:
         for prompt in prompts:
             if len(prompt.tokens) >= info.max_seq_len and options.max_tokens != 0:
                 raise encoder.too_long(prompt.field, f"{len(prompt.tokens)}, leaving none for the reply")
-        self._grammar = reply_grammar(encoder.tokenizer, prompts[0].shape, options.response_format)
+        self._grammar = reply_grammar(encoder.tokenizer, prompts[0].shape, options.constraint())
         if self._grammar:
             options.check_grammar(self._grammar.field)
+        self._allowed_tokens = tuple(options.allowed_token_ids or ())
+        self._bad_words = bad_word_tokens(encoder, options.bad_words)
+        self._thinking = thinking_budget(encoder, prompts[0].shape, options)
         self.prompts = prompts
         self._budgets = [options.token_budget(len(each.tokens), info, default_max_tokens) for each in prompts]
         self._service = service
@@ -75,15 +84,18 @@ class Conversation:
         self._reports: dict[int, CacheReport] = {}  # By prompt.
         self._written: dict[int, dict[float, int]] = {}  # By prompt.
         self._echoes: defaultdict[int, asyncio.Future[Echo]] = defaultdict(asyncio.Future)  # By prompt.
-        self._completion_tokens = 0
+        self._completion_tokens = self._reasoning_tokens = 0
         self._unread = 0  # Pieces that have been yielded, and that the reader has not come back from.
 
     @property
     def most_tokens(self) -> int:
         """How large the reply may get, counting each alternative among the logprobs as a token."""
         options = self._options
-        echoed = sum(len(prompt.tokens) for prompt in self.prompts) if options.echo else 0
-        return (sum(self._budgets) + echoed) * options.n * (1 + (options.logprobs or 0))
+        prompts = sum(len(prompt.tokens) for prompt in self.prompts)
+        scored = 0 if options.prompt_logprobs is None else prompts * (1 + options.prompt_logprobs)
+        return (
+            (sum(self._budgets) + prompts * options.echo) * (1 + (options.logprobs or 0)) + scored
+        ) * options.n
 
     async def stream(self, sink: Sink | None = None) -> AsyncGenerator[Chunk, None]:
         """The choices' pieces as they come, but for those that `sink` takes. Closing it frees the work."""
@@ -113,6 +125,8 @@ class Conversation:
         async with aclosing(self.stream(Sink(keep))) as chunks:
             async for chunk in chunks:
                 keep(chunk.choice)
+        for choice in choices:
+            choice.prompt_logprobs = choices[choice.index - choice.index % self._options.n].prompt_logprobs
         return Reply(choices, self.usage())
 
     async def _run(self, sink: Sink | None, index: int) -> AsyncGenerator[Choice, None]:
@@ -149,7 +163,11 @@ class Conversation:
                 if owes_echo:
                     echo, owes_echo = await self._echo(prompt, update), False
                     self._share(prompt, echo)
-                piece, echo = self._queue(last or await self._read(transcript, update, echo)), None
+                piece, echo = last or await self._read(transcript, update, echo), None
+                if update.prompt_logprobs and self._options.prompt_logprobs is not None:
+                    work = partial(_ranked, update, self._options.prompt_logprobs)
+                    piece.prompt_logprobs = await self._allowance.compute(len(update.prompt_logprobs), work)
+                self._queue(piece)
                 if piece.finish_reason:
                     break
                 yield piece
@@ -157,6 +175,7 @@ class Conversation:
                 raise RequestFailedError("the engine ended the stream before the reply was complete")
         # The engine is released first: after a stop string it would go on while the reader is slow.
         self._completion_tokens += transcript.generated_tokens
+        self._reasoning_tokens += transcript.reasoning_tokens
         yield piece
 
     async def _search(self, prompt: int) -> AsyncGenerator[Choice, None]:
@@ -171,6 +190,7 @@ class Conversation:
             stop_tokens=options.stop_tokens(self._encoder.info),
             min_tokens=options.min_tokens,
             logprobs=options.logprobs,
+            priority=options.priority,
         )
         async with aclosing(self._service.stream(request)) as updates:
             update = await anext(updates, Update())
@@ -184,13 +204,16 @@ class Conversation:
                 transcript, Update(beam.tokens, beam.logprobs, finish=beam.finish), echo
             )
             self._completion_tokens += transcript.generated_tokens
+            self._reasoning_tokens += transcript.reasoning_tokens
             yield self._queue(choice)
 
     async def _echo(self, index: int, update: Update) -> Echo:
-        prompt, logprobs = (
-            self.prompts[index],
-            None if self._options.logprobs is None else update.prompt_logprobs,
-        )
+        prompt, top = self.prompts[index], self._options.logprobs
+        logprobs = None if top is None else update.prompt_logprobs
+        if (
+            logprobs and self._options.prompt_logprobs
+        ):  # The engine gave as many alternatives as either wants.
+            logprobs = [each._replace(top=each.top[:top]) for each in logprobs]
         work = partial(Echo.of, prompt, logprobs, self._encoder.tokenizer)
         return await self._allowance.compute(len(prompt.tokens) * 4, work)
 
@@ -210,8 +233,9 @@ class Conversation:
         return piece
 
     def _size_bytes(self, piece: Choice) -> int:
+        scored = len(piece.prompt_logprobs) * (1 + (self._options.prompt_logprobs or 0)) * _LOGPROB_BYTES
         chars = len(piece.text) + len(piece.reasoning)
-        return chars + self._tokens_bytes(len(piece.token_ids), len(piece.logprobs))
+        return chars + scored + self._tokens_bytes(len(piece.token_ids), len(piece.logprobs))
 
     def _tokens_bytes(self, tokens: int, logprobs: int) -> int:
         return tokens * TOKEN_BYTES + logprobs * (1 + (self._options.logprobs or 0)) * _LOGPROB_BYTES
@@ -219,7 +243,8 @@ class Conversation:
     def _request(self, prompt: int, choice: int) -> GenerateRequest:
         options, info = self._options, self._encoder.info
         # The choice that scores the prompt cannot take it from the cache, so it is no part of the family.
-        prompt_logprobs = options.logprobs if options.echo and not choice else None
+        tops = () if choice else (options.prompt_logprobs, options.logprobs if options.echo else None)
+        prompt_logprobs = max((top for top in tops if top is not None), default=None)
         return GenerateRequest(
             prompt=self.prompts[prompt].tokens,
             max_tokens=self._budgets[prompt],
@@ -232,6 +257,10 @@ class Conversation:
             family=f"{self._id}-{prompt}" if options.n > 1 and prompt_logprobs is None else None,
             grammar=self._grammar,
             open_ended=options.max_tokens is None,
+            allowed_tokens=self._allowed_tokens,
+            bad_words=self._bad_words,
+            thinking=self._thinking,
+            priority=options.priority,
         )
 
     def _note(self, prompt: int, report: CacheReport) -> None:
@@ -250,6 +279,7 @@ class Conversation:
         return Usage(
             prompt_tokens=sum(len(prompt.tokens) for prompt in self.prompts),
             completion_tokens=self._completion_tokens,
+            reasoning_tokens=self._reasoning_tokens,
             kv_cache=total_report([self._reports[prompt] for prompt in sorted(self._reports)]),
             written_tokens=dict(written),
         )

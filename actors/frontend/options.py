@@ -1,11 +1,14 @@
 """A request's options under their HTTP names. The library and the HTTP API validate with the same models."""
 
 import secrets
-from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, ClassVar, Literal, Self
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import Field, field_validator
 
+from actors.frontend.constraints import ConstraintOptions
+from actors.frontend.validation import Lenient as Lenient
+from actors.frontend.validation import Options as Options
 from actors.requests import ContextLengthError, InvalidRequestError, ModelInfo, Sampling
 from kvcache.retention import KvCacheRetentionConfig
 
@@ -33,41 +36,14 @@ _NEUTRAL_FOR_BEAMS: dict[str, tuple[object, ...]] = {
     "frequency_penalty": (0,),
     "logit_bias": ({},),
     "stop": ([],),
+    "bad_words": ([],),
+    "allowed_token_ids": (),
+    "prompt_logprobs": (),
 }
 _LIFETIMES_S = {"5m": 300, "30m": 1800, "1h": 3600, "12h": 43200}
 
 # Failing fast keeps a long list of wrong values from becoming as long a list of errors.
 TokenIds = Annotated[list[int], Field(fail_fast=True)]
-
-
-class Options(BaseModel):
-    """Strict about types. A null is the same as leaving the field out."""
-
-    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, protected_namespaces=())
-
-    @model_validator(mode="before")
-    @classmethod
-    def _without_nulls(cls, data: Any) -> Any:
-        return {k: v for k, v in data.items() if v is not None} if isinstance(data, dict) else data
-
-    @classmethod
-    def parse(cls, data: Mapping[str, Any]) -> Self:
-        try:
-            return cls.model_validate(data)
-        except ValidationError as invalid:
-            error = invalid.errors(include_url=False, include_input=False)[0]
-        cause = error.get("ctx", {}).get("error")
-        path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in error["loc"])
-        if isinstance(cause, InvalidRequestError):
-            raise InvalidRequestError(f"{path}.{cause.field}".lstrip("."), cause.reason)
-        reason = "unknown option" if error["type"] == "extra_forbidden" else str(cause or error["msg"])
-        raise InvalidRequestError(path.lstrip(".") or "body", reason)
-
-
-class Lenient(Options):
-    """An object of another vendor's API, to which that vendor may add fields."""
-
-    model_config = ConfigDict(extra="ignore")
 
 
 class Marker(Lenient):
@@ -93,26 +69,6 @@ class PromptCacheOptions(Marker):
     ttl: Literal["30m"] = "30m"
 
 
-class JsonSchema(Lenient):
-    definition: dict[str, Any] = Field(default={}, alias="schema")
-
-
-class ResponseFormat(Lenient):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: JsonSchema | None = None
-
-    @model_validator(mode="after")
-    def _has_schema(self) -> Self:
-        if self.type == "json_schema" and self.json_schema is None:
-            raise InvalidRequestError("json_schema", "is needed when the type is json_schema")
-        return self
-
-    def as_schema(self) -> dict[str, Any] | None:
-        if self.type == "json_schema" and self.json_schema:
-            return self.json_schema.definition
-        return {"type": "object"} if self.type == "json_object" else None
-
-
 class NamespaceOptions(Options):
     cache_salt: str | None = None
 
@@ -132,6 +88,7 @@ class CacheOptions(NamespaceOptions):
     prompt_cache_key: str | None = None
     prompt_cache_options: PromptCacheOptions | None = None
     prompt_cache_retention: Literal["in_memory", "24h"] | None = None
+    priority: int = Field(default=0, ge=-(2**63), lt=2**63)
 
 
 class ScoreOptions(CacheOptions):
@@ -140,7 +97,7 @@ class ScoreOptions(CacheOptions):
     item_first: bool = False
 
 
-class GenerateOptions(CacheOptions):
+class GenerateOptions(CacheOptions, ConstraintOptions):
     """A sampling field that is left out takes the checkpoint's default, or else has no effect."""
 
     may_only_read: ClassVar[bool] = False  # Whether `max_tokens` may be 0 with nothing to echo.
@@ -157,16 +114,23 @@ class GenerateOptions(CacheOptions):
     presence_penalty: float | None = Field(default=None, ge=-2, le=2)
     frequency_penalty: float | None = Field(default=None, ge=-2, le=2)
     # JSON's keys are text.
-    logit_bias: dict[Annotated[int, Field(strict=False)], Annotated[float, Field(ge=-100, le=100)]] = {}
+    logit_bias: dict[Annotated[int, Field(strict=False)], Annotated[float, Field(ge=-100, le=100)]] = Field(
+        default={}
+    )
     seed: int | None = Field(default=None, ge=-(2**63), lt=_SEEDS)
     stop: list[str] = Field(default=[], fail_fast=True)
-    stop_token_ids: TokenIds = []
+    stop_token_ids: TokenIds = Field(default=[])
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     logprobs: int | None = Field(default=None, ge=0)
+    prompt_logprobs: int | None = Field(default=None, ge=0)
+    allowed_token_ids: TokenIds | None = Field(default=None, min_length=1)
+    # The engine looks these up between two steps, where all requests wait for it.
+    bad_words: list[Annotated[str, Field(max_length=128)]] = Field(default=[], max_length=256, fail_fast=True)
+    truncate_prompt_tokens: int | None = Field(default=None, ge=-1, lt=2**63)
+    truncation_side: Literal["left", "right"] = "left"
     echo: bool = False
-    response_format: ResponseFormat = ResponseFormat(type="text")
     use_beam_search: bool = False
     length_penalty: float = Field(default=1.0, ge=-10, le=10)
 
@@ -178,12 +142,21 @@ class GenerateOptions(CacheOptions):
             raise ValueError("a stop string must not be empty")
         return stops
 
+    @field_validator("truncate_prompt_tokens")
+    @classmethod
+    def _keeps_something(cls, tokens: int) -> int:
+        if not tokens:
+            raise ValueError("must be at least 1, or -1 for as many as fit")
+        return tokens
+
     def check(self, info: ModelInfo) -> None:
         """Refuse what this model cannot do, whatever the prompt."""
         check_tokens(list(self.logit_bias), info, "logit_bias")
         check_tokens(self.stop_token_ids, info, "stop_token_ids")
-        if self.logprobs is not None and self.logprobs > info.vocab_size:
-            raise InvalidRequestError("logprobs", f"the vocabulary has only {info.vocab_size} tokens")
+        check_tokens(self.allowed_token_ids or (), info, "allowed_token_ids")
+        for name in ("logprobs", "prompt_logprobs"):
+            if (getattr(self, name) or 0) > info.vocab_size:
+                raise InvalidRequestError(name, f"the vocabulary has only {info.vocab_size} tokens")
         if self.max_tokens == 0 and not (self.echo or self.may_only_read):
             raise InvalidRequestError("max_tokens", "must be at least 1, unless echo is set")
         if self.use_beam_search:

@@ -10,6 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
+from actors.frontend.formats.probe import describe_format
 from actors.frontend.rerank import Reranker
 from actors.frontend.tokenizer import Tokenizer
 from actors.requests import UnavailableError
@@ -41,6 +42,8 @@ ENDPOINTS: tuple[Endpoint[Any], ...] = (
     Endpoint("/v1/score", scoring.ScoreBody, scoring.score_items),
     Endpoint("/v1/rerank", scoring.RerankBody, scoring.rerank, rerank_error),
     Endpoint("/v2/rerank", scoring.RerankV2Body, scoring.rerank, rerank_error),
+    Endpoint("/rerank", scoring.RerankBody, scoring.rerank, rerank_error),
+    Endpoint("/score", scoring.PairsBody, scoring.score_pairs),
     Endpoint("/tokenize", tokens.TokenizeBody, tokens.tokenize),
     Endpoint("/detokenize", tokens.DetokenizeBody, tokens.detokenize),
     Endpoint("/v1/cache/lookup", cache.LookupBody, cache.lookup),
@@ -93,10 +96,12 @@ def create_app(
 
     # The interactive documentation pages would load their scripts from the internet.
     app = _App(title="Saltern", docs_url=None, redoc_url=None)
+    app.state.tool_format = describe_format(tokenizer)  # For the start-up log.
     for endpoint in ENDPOINTS:
         _add(app, endpoint, served)
     app.include_router(stored_router(served))
     app.include_router(discovery_router(served))
+    app.include_router(tokens.tokenizer_router(served))
     app.include_router(admin_router(service, admin_key, loopback))
     for kind in (ApiError, UnavailableError, HTTPException):
         app.add_exception_handler(kind, _refuse)

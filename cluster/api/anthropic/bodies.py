@@ -4,6 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
+from actors.frontend.constraints import refuse_constraints
 from actors.frontend.messages import Chat, DeferredTool, Message, TextPart, as_parts
 from actors.frontend.options import CacheControl, CacheOptions, GenerateOptions, Lenient
 from actors.frontend.tools import Function, Tool, ToolChoice, ToolName
@@ -158,6 +159,12 @@ class MessagesBody(CacheOptions, CountTokensBody):
     top_k: int | None = None
     seed: int | None = None
     stream: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _no_other_constraint(cls, body: dict[str, Any]) -> dict[str, Any]:
+        refuse_constraints(body, "output_config.format")
+        return body
 
     def as_options(self, room_tokens: int) -> GenerateOptions:
         """This API cuts a reply off at the end of the context, where OpenAI's refuses the request."""

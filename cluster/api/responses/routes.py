@@ -7,6 +7,7 @@ from starlette.responses import Response
 from actors.frontend.conversation import Conversation
 from actors.frontend.options import NamespaceOptions
 from actors.frontend.prompts import Prompt
+from actors.frontend.truncation import truncating
 from actors.requests import CachePolicy, InvalidRequestError
 from cluster.api.endpoint import Call
 from cluster.api.limits import check_reply, check_sizes
@@ -29,8 +30,9 @@ async def create_response(call: Call, body: ResponseBody) -> Response:
     def prepare() -> ResponseWriter:
         items, toolbox = history.items + body.input, Toolbox(body.tools)
         check_sizes({"messages": items, "tools": toolbox.functions}, limits)
-        prompts = [call.encoder.chat(body.as_chat(items, toolbox))]
-        conversation = Conversation(call.service, call.encoder, prompts, body.as_generation(), policy=policy)
+        options = body.as_generation()
+        prompts = [truncating(call.encoder, options).chat(body.as_chat(items, toolbox))]
+        conversation = Conversation(call.service, call.encoder, prompts, options, policy=policy)
         check_reply("max_tokens", conversation.most_tokens, limits)
         reservation.note_input(body.input)
         return ResponseWriter(call, reservation, body.echoed(), toolbox, conversation)

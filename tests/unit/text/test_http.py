@@ -21,6 +21,7 @@ VALID = {
     "messages": MESSAGES,
     "input": "the cat",
     "query": "the",
+    "queries": "the",
     "items": [" cat"],
     "label_token_ids": [5],
     "documents": ["cat"],
