@@ -11,8 +11,8 @@ from actors.config import DEFAULT_MODEL, EngineConfig
 from actors.engine.core import EngineCore
 from actors.frontend import blocking
 from actors.frontend.conversation import Conversation
-from actors.frontend.formats.probe import describe_format
 from actors.frontend.messages import Chat
+from actors.frontend.model_format import describe_format
 from actors.frontend.options import GenerateOptions, NamespaceOptions
 from actors.frontend.prompts import Encoder, ManyTexts, PromptOrChat, Text
 from actors.frontend.replies import CachedBlock, Chunk, Reply, Scores

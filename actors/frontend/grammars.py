@@ -1,10 +1,10 @@
 """Writes the grammar that holds a reply to its format and its tools."""
 
+from actors.frontend.argument_rules import arguments_rule, enforces_input
 from actors.frontend.constraints import Constraint
-from actors.frontend.formats.argument_rules import arguments_rule, enforces_input
 from actors.frontend.formats.lark import ANY_TEXT, Rules
-from actors.frontend.formats.probe import model_format
 from actors.frontend.formats.table import LLAMA, Tags
+from actors.frontend.model_format import model_format
 from actors.frontend.shape import ReplyShape
 from actors.frontend.tokenizer import Tokenizer
 from actors.frontend.tools import Function

@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PlainValidator, field_validator, model_validator
 
-from actors.frontend.formats.probe import model_format
 from actors.frontend.history import fitted
+from actors.frontend.model_format import model_format
 from actors.frontend.options import CacheBreakpoint, CacheControl, Lenient, Options
 from actors.frontend.settings import RESERVED_VARIABLES
 from actors.frontend.tokenizer import Tokenizer

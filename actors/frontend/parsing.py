@@ -1,6 +1,6 @@
 """Sorts a reply, as it arrives, into thinking, answer and tool calls."""
 
-from actors.frontend.formats.calls import AnswerParser
+from actors.frontend.answers import AnswerParser
 from actors.frontend.formats.reader import Reader, Reading, Trimmed
 from actors.frontend.replies import Choice
 from actors.frontend.shape import ReplyShape

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from actors.frontend.formats.probe import model_format
 from actors.frontend.formats.table import HERMES, THINK, Format, Reasoning
 from actors.frontend.messages import Chat
+from actors.frontend.model_format import model_format
 from actors.frontend.tokenizer import Tokenizer
 from actors.frontend.tools import Function
 

@@ -2,7 +2,7 @@
 
 from actors.frontend.detokenizer import Detokenizer
 from actors.frontend.echo import Echo
-from actors.frontend.formats.probe import model_format
+from actors.frontend.model_format import model_format
 from actors.frontend.options import GenerateOptions
 from actors.frontend.parsing import ReplyParser
 from actors.frontend.prompts import Prompt

@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from actors.frontend.formats.probe import describe_format
+from actors.frontend.model_format import describe_format
 from actors.frontend.rerank import Reranker
 from actors.frontend.tokenizer import Tokenizer
 from actors.requests import UnavailableError

@@ -4,8 +4,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from actors.frontend.constraints import ResponseFormat
 from actors.frontend.messages import Chat, Message, TextPart
-from actors.frontend.options import Lenient, ResponseFormat
+from actors.frontend.options import Lenient
 from actors.requests import InvalidRequestError
 from cluster.api.generation import GenerationBody
 from cluster.api.responses.items import Item, as_messages

@@ -14,10 +14,10 @@ from pydantic import ValidationError
 
 from actors.engine.grammar_trial import prepare
 from actors.frontend.conversation import Conversation
-from actors.frontend.formats.probe import describe_format
 from actors.frontend.formats.table import FORMAT_NAMES
 from actors.frontend.grammars import reply_grammar
 from actors.frontend.messages import Chat
+from actors.frontend.model_format import describe_format
 from actors.frontend.options import GenerateOptions
 from actors.frontend.parsing import ReplyParser
 from actors.frontend.prompts import Encoder, Prompt

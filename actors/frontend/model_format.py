@@ -82,7 +82,7 @@ def _render(tokenizer: Tokenizer) -> str:
     """Some templates take arguments only as text, and some take no calls at all."""
     question = {"role": "user", "content": "Go on."}
     result = {"role": "tool", "name": _NAME, "tool_call_id": _ID, "content": "Done."}
-    histories = [
+    histories: list[list[dict[str, Any]]] = [
         [question, {"role": "assistant", "content": "", "tool_calls": [_call(arguments)]}, result]
         for arguments in (_ARGUMENTS, json.dumps(_ARGUMENTS))
     ]
