@@ -32,7 +32,7 @@ TOOLS = [
     {"type": "function", "function": {"name": "rest"}},
 ]
 TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
-WITH_TOOLS = "{% if tools %}FORMAT {{ tools | length }}{% endif %}" + CHAT_TEMPLATE
+WITH_TOOLS = "{% if tools %}FORMAT {{ tools[0].function.name }}{% endif %}" + CHAT_TEMPLATE
 LINKS = 3000
 
 

@@ -29,6 +29,7 @@ def first_terminal(commands, folder):
     try:
         eventually(lambda: "Ready at" in log.read_text() or server.poll() is not None, 240)
         assert server.poll() is None, log.read_text()
+        assert "Tool call format: hermes (detected)" in log.read_text()
         yield
     finally:
         server.send_signal(signal.SIGINT)
