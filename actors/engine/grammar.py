@@ -18,7 +18,7 @@ from typing import NamedTuple
 from llguidance import LLMatcher, LLTokenizer
 
 from actors.engine import grammar_trial
-from actors.engine.grammar_trial import LIMITS, TOO_COMPLEX, Verdict, cause_of
+from actors.engine.grammar_trial import LIMITS, TOO_COMPLEX, Verdict, cause_of, has_outline
 from actors.requests import (
     GenerateRequest,
     InvalidRequestError,
@@ -156,14 +156,9 @@ class Grammars:
 
     def _compile(self, lark: str) -> LLMatcher | Verdict:
         """The verdict of its trial, if that refused it."""
-        command = [sys.executable, "-m", grammar_trial.__name__]
-        trial = subprocess.run(
-            command, input=json.dumps(lark).encode(), capture_output=True, check=False, cwd=_IMPORT_ROOT
-        )
-        if trial.returncode < 0:
-            return Verdict(cause=TOO_COMPLEX)
-        trial.check_returncode()
-        verdict = Verdict(*json.loads(trial.stdout))
+        verdict = _try(lark, in_outline=False)
+        if verdict.cause == TOO_COMPLEX and has_outline(lark):
+            verdict = _try(lark, in_outline=True)
         if verdict.cause:
             return verdict
         return LLMatcher(
@@ -174,3 +169,13 @@ class Grammars:
     def _vocabulary(self) -> LLTokenizer:
         text = self._file.read_text(encoding="utf-8")
         return LLTokenizer(text, n_vocab=self._info.vocab_size, eos_token=sorted(self._info.end_tokens))
+
+
+def _try(lark: str, *, in_outline: bool) -> Verdict:
+    command = [sys.executable, "-m", grammar_trial.__name__]
+    arguments = json.dumps({"lark": lark, "in_outline": in_outline}).encode()
+    trial = subprocess.run(command, input=arguments, capture_output=True, check=False, cwd=_IMPORT_ROOT)
+    if trial.returncode < 0:
+        return Verdict(cause=TOO_COMPLEX)
+    trial.check_returncode()
+    return Verdict(*json.loads(trial.stdout))

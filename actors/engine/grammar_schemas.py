@@ -32,6 +32,7 @@ _NEEDS = {
     "additionalItems": ("items",),
 }
 _MAX_DEPENDENCIES = 3  # For one object, whose grammar doubles with each.
+_OUTLINE_CLAUSES = 256
 _MAX_TRIES = 200
 _MAX_TRIED_CHARS = 2**21
 _REGEX_PIECE = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|\(\?<?[=!]|.", re.DOTALL)
@@ -46,7 +47,16 @@ def fit(schema: Schema, error_of: Callable[[Schema], str], *, strict: bool) -> S
 
     `error_of` gives llguidance's objection to a schema, or "".
     """
-    return _Search(_Clauses(schema, strict), error_of, strict).run() if error_of(schema) else schema
+    if not error_of(schema):
+        return schema
+    clauses = _Clauses(schema, strict)
+    return _Search(clauses.root, error_of, strict).run(clauses.all)
+
+
+def outline(schema: Schema, error_of: Callable[[Schema], str]) -> Schema:
+    """As `fit`, but of the outermost clauses only, for a schema that costs too much."""
+    clauses = _Clauses(schema, strict=False)
+    return _Search(clauses.root, error_of, strict=False).run(clauses.all[:_OUTLINE_CLAUSES])
 
 
 @dataclass(eq=False, slots=True)
@@ -186,22 +196,22 @@ class _Clauses:
 
 
 class _Search:
-    def __init__(self, clauses: _Clauses, error_of: Callable[[Schema], str], strict: bool) -> None:
-        self._clauses = clauses
+    def __init__(self, root: _Node, error_of: Callable[[Schema], str], strict: bool) -> None:
+        self._root = root
         self._error_of = error_of
         self._strict = strict
         self._errors_alone: dict[str, str] = {}
         self._kept: set[_Clause] = set()
         self._tries = self._tried_chars = 0
 
-    def run(self) -> Schema:
-        candidates = list(filter(self._works_alone, self._clauses.all))
-        whole = _write(self._clauses.root, set(candidates))
+    def run(self, clauses: list[_Clause]) -> Schema:
+        candidates = list(filter(self._works_alone, clauses))
+        whole = _write(self._root, set(candidates))
         error = self._error_of(whole)
         if not error or "Unsatisfiable" in error:  # Then the schema is at fault, and is to be refused.
             return whole
         self._add(candidates)
-        return _write(self._clauses.root, self._kept)
+        return _write(self._root, self._kept)
 
     def _works_alone(self, clause: _Clause) -> bool:
         if "oneOf" in clause.says:  # That depends on its cases.
@@ -219,7 +229,7 @@ class _Search:
             if self._strict:
                 raise SchemaError("it is too complex")
             return
-        schema = _write(self._clauses.root, self._kept.union(clauses))
+        schema = _write(self._root, self._kept.union(clauses))
         self._tries += 1
         self._tried_chars += len(json.dumps(schema))
         if not (error := self._error_of(schema)):

@@ -3,8 +3,8 @@
 llguidance has no limit on some schemas: a few thousand chained `$ref`s overflow its stack, and as many
 `patternProperties` take minutes. Neither can be survived in the process that holds the model.
 
-It reads the grammar as a JSON string, rewrites the expressions of `actors.frontend.schemas` in it, and prints
-a `Verdict` as JSON.
+It reads the arguments of `prepare` and prints its verdict, both as JSON. The expressions that it rewrites are
+those of `actors.frontend.schemas`.
 """
 
 import json
@@ -15,12 +15,12 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from llguidance import LLMatcher, LLParserLimits
 from llguidance.gbnf_to_lark import any_to_lark
 
-from actors.engine.grammar_schemas import Schema, fit
+from actors.engine.grammar_schemas import Schema, fit, outline
 
 LIMITS = LLParserLimits(max_lexer_states=50_000, verbose_errors=False)
 TOO_COMPLEX = "it is too complex"
@@ -31,6 +31,8 @@ _MEMORY_BYTES = 512 * 2**20
 _STACK_BYTES = 2**20  # Well below that of the thread that will compile it in earnest.
 _ERROR_CHARS = 300
 _EXPRESSION = re.compile(r'%(json|ebnf) (?=\{"x-field":)')
+
+_Rewrite = Literal["fit", "outline"] | None
 
 
 class Verdict(NamedTuple):
@@ -43,19 +45,22 @@ class _RefusedError(Exception):
     """Has the cause and the field."""
 
 
-def prepare(lark: str) -> Verdict:
-    """Only where the process may be lost: see above."""
+def prepare(lark: str, *, in_outline: bool = False) -> Verdict:
+    """Only where the process may be lost. `in_outline` cuts down the schemas that are not strict."""
     try:
-        ready = _expand(lark, rewrite=False)
-        if _error_of(ready):
-            _allow(_REWRITE_CPU_S)
-            ready = _expand(lark, rewrite=True)
-            _allow(_COMPILE_CPU_S)
-            if error := _error_of(ready):
-                return Verdict(cause=error)
+        if not in_outline and not _error_of(ready := _expand(lark, None)):
+            return Verdict(ready)
+        _allow(_REWRITE_CPU_S)
+        ready = _expand(lark, "outline" if in_outline else "fit")
+        _allow(_COMPILE_CPU_S)
+        error = _error_of(ready)
     except _RefusedError as refused:
         return Verdict("", *refused.args)
-    return Verdict(ready)
+    return Verdict(cause=error) if error else Verdict(ready)
+
+
+def has_outline(lark: str) -> bool:
+    return '"lenient":true' in lark
 
 
 def cause_of(error: str) -> str:
@@ -66,7 +71,7 @@ def cause_of(error: str) -> str:
     return "no text matches it" if line.startswith("NoExtension") else line
 
 
-def _expand(lark: str, *, rewrite: bool) -> str:
+def _expand(lark: str, rewrite: _Rewrite) -> str:
     pieces, position = [], 0
     while found := _EXPRESSION.search(lark, position):
         pieces.append(lark[position : found.start()])
@@ -82,7 +87,7 @@ def _expand(lark: str, *, rewrite: bool) -> str:
     return "".join([*pieces, lark[position:]])
 
 
-def _json(schema: Schema, rewrite: bool) -> str:
+def _json(schema: Schema, rewrite: _Rewrite) -> str:
     options: dict[str, Any] = schema.pop("x-guidance")
     strict = not options.pop("lenient", False)  # llguidance's own leniency covers too little.
 
@@ -92,8 +97,13 @@ def _json(schema: Schema, rewrite: bool) -> str:
     def error_of(schema: Schema) -> str:
         return _error_of(f"start: {expression(schema)}")
 
-    if rewrite and (error := error_of({}) or error_of(schema := fit(schema, error_of, strict=strict))):
-        raise ValueError(error)
+    if rewrite:
+        if error := error_of({}):  # The options are at fault.
+            raise ValueError(error)
+        cut = rewrite == "outline" and not strict
+        schema = outline(schema, error_of) if cut else fit(schema, error_of, strict=strict)
+        if error := error_of(schema):
+            raise ValueError(error)
     return expression(schema)
 
 
@@ -118,13 +128,13 @@ def _allow(cpu_s: float) -> None:
 
 
 def main() -> None:
-    lark = json.load(sys.stdin)
+    arguments = json.load(sys.stdin)
     for kind, most in ((resource.RLIMIT_CORE, 0), (resource.RLIMIT_DATA, _MEMORY_BYTES)):
         with suppress(ValueError):  # The limit is lower already.
             resource.setrlimit(kind, (most, most))
     signal.setitimer(signal.ITIMER_PROF, _COMPILE_CPU_S)
     threading.stack_size(_STACK_BYTES)
-    verdict = ThreadPoolExecutor(1).submit(prepare, lark).result()
+    verdict = ThreadPoolExecutor(1).submit(prepare, **arguments).result()
     signal.setitimer(signal.ITIMER_PROF, 0)
     json.dump(verdict, sys.stdout)
 

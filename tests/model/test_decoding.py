@@ -129,6 +129,12 @@ def test_the_library_takes_a_loose_schema_and_the_other_constraints(engine):
         }
 
 
+def test_a_loose_schema_that_kills_its_trial_is_enforced_in_outline(engine):
+    chain = {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(LINKS)} | {str(LINKS): {}}
+    schema = {"$ref": "#/$defs/0", "enum": ["ebb"], "$defs": chain}
+    assert engine.chat(ASK, max_tokens=20, **under(schema)).text == '"ebb"'
+
+
 @pytest.mark.parametrize(
     "grammar",
     [
