@@ -185,14 +185,14 @@ class _Clauses:
         """A `propertyNames` in other keywords."""
         if _keywords(names) == {"$ref"} and (target := self._resolve(names)) and isinstance(target[0], dict):
             names = target[0]
-        match {key: names[key] for key in _keywords(names) if (key, names[key]) != ("type", "string")}:
-            case {"enum": list(values), **rest} if not rest:
+        said = {key: names[key] for key in _keywords(names) if (key, names[key]) != ("type", "string")}
+        match said:
+            case {"enum": list(values)} if len(said) == 1:
                 allowed = {each: True for each in values if isinstance(each, str)}
                 return {"properties": allowed, "additionalProperties": False}
-            case {"pattern": str(pattern), **rest} if not rest:
+            case {"pattern": str(pattern)} if len(said) == 1:
                 return {"patternProperties": {pattern: True}, "additionalProperties": False}
-            case rest:
-                return None if rest else {"properties": {}}
+        return None if said else {"properties": {}}
 
 
 class _Search:

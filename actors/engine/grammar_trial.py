@@ -112,8 +112,8 @@ def _ebnf(text: str) -> str:
         lark = any_to_lark(text)
     except Exception as error:  # The converter raises plain ones too.
         raise ValueError(str(error)) from None
-    if error := _error_of(lark):
-        raise ValueError(error)
+    if cause := _error_of(lark):
+        raise ValueError(cause)
     return f"%lark {{\n{lark}\n}}"
 
 
