@@ -4,8 +4,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from actors.frontend.constraints import ResponseFormat
 from actors.frontend.messages import Chat, Message, TextPart
-from actors.frontend.options import Lenient, ResponseFormat
+from actors.frontend.options import Lenient
 from actors.requests import InvalidRequestError
 from cluster.api.generation import GenerationBody
 from cluster.api.responses.items import Item, as_messages
@@ -93,8 +94,8 @@ class ResponseBody(GenerationBody):
     def _consistent(self) -> Self:
         if "message.output_text.logprobs" in self.include:
             raise InvalidRequestError("include", "logprobs are not supported here; use /v1/chat/completions")
-        if self.text.format.type != "text" and self.response_format.type != "text":
-            raise InvalidRequestError("response_format", "cannot go with text.format")
+        if self.text.format.type != "text" and (other := self.constraint()):
+            raise InvalidRequestError(other.field, "cannot go with text.format")
         self.input = [item for item in self.input if not item.hosted]
         if not (self.input or self.previous_response_id):
             raise InvalidRequestError("input", "must not be empty")

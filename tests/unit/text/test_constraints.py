@@ -12,6 +12,7 @@ from cluster.api.settings import ApiSettings
 from tests.unit.text.kit import EOS, Scripted, byte_level, with_tool_template
 
 CHAT, COMPLETIONS, ANTHROPIC = "/v1/chat/completions", "/v1/completions", "/v1/messages"
+RESPONSES = "/v1/responses"
 POINT = {"type": "object", "properties": {"x": {"type": "integer"}}, "required": ["x"]}
 SET = {"type": "array", "uniqueItems": True}
 GBNF = '\n  root ::= "go " a_side+\n  a_side ::= "left" | "right"\n'
@@ -40,8 +41,9 @@ def post(tmp_path_factory):
     async def post(path, fields):
         service.requests.clear()
         ask = {"prompt": "a"} if path == COMPLETIONS else {"messages": [{"role": "user", "content": "a"}]}
+        body = {"input": "a"} if path == RESPONSES else ask | {"max_tokens": 4}
         async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://api") as client:
-            response = await client.post(path, content=json.dumps(ask | {"max_tokens": 4} | fields))
+            response = await client.post(path, content=json.dumps(body | fields))
         grammar = service.requests[0].grammar if service.requests else None
         return response, grammar and prepare(grammar.lark)
 
@@ -127,6 +129,7 @@ async def test_a_constraint_holds_a_completion_and_what_follows_a_chats_thinking
         (CHAT, {"extra_body": {"guided_regex": "a"}}, "extra_body.guided_regex"),
         (COMPLETIONS, {"format": "json"}, "use response_format"),
         (ANTHROPIC, {"response_format": {"type": "json_object"}}, "use output_config.format"),
+        (RESPONSES, {"regex": "a", "text": {"format": {"type": "json_object"}}}, "regex: cannot go with"),
         (ANTHROPIC, vllm(regex="a"), "use output_config.format"),
     ],
 )
@@ -151,6 +154,9 @@ async def test_a_bad_grammar_is_blamed(post, grammar):
 async def test_only_a_strict_schema_is_refused_for_a_keyword(post, strict):
     wanted = {"type": "json_schema", "json_schema": {"schema": SET, "strict": strict}}
     _, verdict = await post(CHAT, {"response_format": wanted})
+    assert ("uniqueItems" in verdict.cause) == strict
+    wanted = {"type": "json_schema", "name": "n", "schema": SET, "strict": strict}
+    _, verdict = await post(RESPONSES, {"text": {"format": wanted}})
     assert ("uniqueItems" in verdict.cause) == strict
     function = {"name": "f", "strict": strict, "parameters": {"properties": {"a": {"pattern": "(?=a)"}}}}
     tools = {"tools": [{"type": "function", "function": function}], "tool_choice": "required"}
