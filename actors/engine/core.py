@@ -31,6 +31,7 @@ from kvcache.transfer.tasks import Task
 Result = TypeVar("Result")
 
 _LAST_STEP_S = 30.0
+_CPU_ROWS_FROM = 4  # A forward pass leaves the processor's caches cold, and then a few spans cost less.
 _ALONE = Placement()
 
 
@@ -61,15 +62,16 @@ class EngineCore:
             self.plan = cache.plan
             self._intake = Intake(cache, self.info.fingerprint, layout.vocab_size, parts.step_tokens)
             self._grammars = Grammars(self.checkpoint.path, self.info)
+            overlaps = layout.on_gpu if config.overlap_steps is None else config.overlap_steps
             limits = SchedulerLimits(
                 parts.step_tokens,
                 config.max_queued_requests,
                 config.kv_cache.enable_block_reuse,
                 context_per_cost(layout.weight_bytes * config.tensor_parallel_size, self.plan),
+                rows_from=1 if overlaps or layout.on_gpu else _CPU_ROWS_FROM,
             )
             self._scheduler = scheduler = Scheduler(cache, limits, place.replica_id, purges)
             self._report()
-            overlaps = layout.on_gpu if config.overlap_steps is None else config.overlap_steps
             self._loop = EngineLoop(
                 cache,
                 scheduler,

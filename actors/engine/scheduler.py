@@ -27,9 +27,8 @@ class SchedulerLimits:
     max_queued_requests: int
     reuses: bool = True
     context_per_cost: int = LEAST_CONTEXT_PER_COST  # A prompt token counts once for each so much context.
-    rows: bool = (
-        True  # False is the slow twin, in which every decoded token is a span and no step overlaps one.
-    )
+    # With fewer running jobs, none takes a row. Infinity is the slow twin, which decodes by spans alone.
+    rows_from: float = 1
 
 
 class Scheduler:
@@ -53,7 +52,7 @@ class Scheduler:
         self._purges = PurgeLog() if purges is None else purges
         self._cache = cache
         self._budget = limits.max_num_tokens
-        self._seats_rows = limits.rows
+        self._rows_from = limits.rows_from
         self._reserver = Reserver(
             cache, self._tenants, self.rows, self.counters, self._budget, limits.context_per_cost, replica
         )
@@ -185,7 +184,7 @@ class Scheduler:
 
     def _seat_and_grow(self) -> list[Job]:
         """Returns the jobs whose rows lack the room for another token."""
-        if self._seats_rows:
+        if len(self.running) >= self._rows_from:
             self.rows.seat(self.running)
         return self.rows.grow()
 

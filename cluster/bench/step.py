@@ -1,6 +1,7 @@
 """`python -m cluster.bench.step`: the host's time for a decode step, with no forward pass and no draw."""
 
 import json
+import math
 import random
 import time
 
@@ -30,7 +31,9 @@ class _Host:
         pages = 2 * sequences * context // 16
         self._cache = cache = filled_cache(pages, self._rng) if full else empty_cache(pages)
         self._intake = Intake(cache, "bench", _VOCAB, _BUDGET)
-        self.scheduler = Scheduler(cache, SchedulerLimits(_BUDGET, sequences, rows=rows), "bench")
+        self.scheduler = Scheduler(
+            cache, SchedulerLimits(_BUDGET, sequences, rows_from=1 if rows else math.inf), "bench"
+        )
         groups = GroupSpecs(AttentionSpec(layers=32, query_heads=32, kv_heads=8, head_dim=128, scale=1.0))
         builder = BatchBuilder(groups, cache.plan.tokens_per_block, 2 * context, _VOCAB)
         builder.pool_slots = [pages]

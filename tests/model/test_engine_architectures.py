@@ -174,7 +174,7 @@ async def test_eight_windows_of_tokens_hold_only_the_floor_of_slots(name, tmp_pa
         window_pool, run = engine._parts.cache._store.device[-1][0], engine._parts.runner.launch
 
         def counting(step):
-            held.extend(window_pool.in_use for start in step.decodes.starts if start >= 3 * WINDOW_TOKENS)
+            held.extend(window_pool.in_use for span in step.spans if span.start >= 3 * WINDOW_TOKENS)
             return run(step)
 
         monkeypatch.setattr(engine._parts.runner, "launch", counting)

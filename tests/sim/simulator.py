@@ -28,7 +28,7 @@ MOST_CALM_TURNS = 20_000  # A host tier of one slot passes pages down one at a t
 
 class Simulation:
     context_per_cost = 512
-    rows = True
+    rows_from = 1
 
     def __init__(self, seed, shards=1):
         self.rng = rng = random.Random(seed)
@@ -61,7 +61,7 @@ class Simulation:
         )
         self.intake = Intake(self.cache, "model", VOCAB, self.budget)
         limits = SchedulerLimits(
-            self.budget, 12, self.config.enable_block_reuse, self.context_per_cost, self.rows
+            self.budget, 12, self.config.enable_block_reuse, self.context_per_cost, self.rows_from
         )
         self.scheduler = Scheduler(self.cache, limits, "sim", log := PurgeLog())
         self.reader, self.open, self.poisoned, self.exports = EventReader(), {}, set(), []

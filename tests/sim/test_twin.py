@@ -1,5 +1,6 @@
 """The persistent batch against its slow twin, in which every decoded token is a span."""
 
+import math
 import random
 
 import pytest
@@ -16,7 +17,7 @@ from tests.sim.storage import FakeStorage
 from tests.sim.workload import Workload, random_cache
 
 
-def history(seed, rows):
+def history(seed, rows_from):
     """Each step's tokens, updates and cached pages, where there is room for all and no tenant must wait."""
     rng = random.Random(seed)
     config, plan = random_cache(rng)
@@ -25,7 +26,9 @@ def history(seed, rows):
     plan = plan_memory(plan.groups, config, max_seq_len=100, max_batch_size=64)
     storage, workload = FakeStorage(plan), Workload(rng, plan)
     cache, model = KvCacheManager(plan, config, storage), PagedModel(plan, storage)
-    scheduler = Scheduler(cache, SchedulerLimits(4096, 64, config.enable_block_reuse, rows=rows), "twin")
+    scheduler = Scheduler(
+        cache, SchedulerLimits(4096, 64, config.enable_block_reuse, rows_from=rows_from), "twin"
+    )
     intake, jobs, steps, plain = Intake(cache, "model", VOCAB, 4096), [], [], 0
     while len(steps) < 30 or scheduler.running or scheduler.waiting:
         cache.advance(len(steps))
@@ -51,7 +54,7 @@ def history(seed, rows):
 def compare(seeds):
     plain_tokens = 0
     for seed in seeds:
-        (fast, plain), (slow, none) = history(seed, rows=True), history(seed, rows=False)
+        (fast, plain), (slow, none) = history(seed, rows_from=1 + seed % 3), history(seed, math.inf)
         assert fast == slow and not none, f"seed {seed} differs"
         plain_tokens += plain
     return plain_tokens
@@ -75,6 +78,6 @@ def test_the_simulator_catches_a_new_block_of_which_the_runner_never_hears(monke
 
 
 def test_the_twin_too_gives_the_oracles_answers_under_pressure_and_faults(monkeypatch):
-    monkeypatch.setattr(Simulation, "rows", False)
+    monkeypatch.setattr(Simulation, "rows_from", math.inf)
     seen = simulate(range(60))
     assert seen["Generation"] and seen["preemptions"] and not seen["plain tokens"]
