@@ -86,6 +86,8 @@ class Reserver:
         if seq.lease is not None:
             if not count and seq.lease.running:
                 return 0
+            if seq.behind == 1 and seq.goal <= seq.lease.quiet_tokens:
+                return 1
             for size in self._sizes(min(count, seq.behind)):
                 end = seq.lease.next_stop(seq.computed + size)
                 if seq.lease.reserve(end, seq.goal, joins=joins):
