@@ -35,6 +35,7 @@ _OBJECT_HEADS = tuple(
     for key in ("arguments", "parameters")
 )
 _HEADER_STARTS, _HEADER_END, _MAX_HEADER_CHARS = ("<|start|>", "<|channel|>"), "<|message|>", 256
+_CHANNEL = re.compile(r"<\|channel\|>\w+")
 _RECIPIENT = re.compile(r"to=(?:functions\.)?([^\s<]+)")
 _SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
 
@@ -51,7 +52,7 @@ class AnswerParser:
         self._text = Trimmed(self._write_text)
         self._has_text = False
         self._in_analysis = False
-        self._in_harmony = shape.thinking != "never" and shape.reasoning == HARMONY.reasoning
+        self._in_harmony = shape.reasoning == HARMONY.reasoning
 
     @property
     def is_needed(self) -> bool:
@@ -169,6 +170,9 @@ class AnswerParser:
         if recipient and not (recipient[1] in self._schemas and (yield from reader.peek("{", end))):
             self._text.write(reader.take(end))
             return True
+        begins_reply = not self._has_text and _CHANNEL.fullmatch(header)
+        if not (recipient or self._in_harmony or begins_reply):  # Another model is only quoting a header.
+            return False
         reader.take(end)
         self._text.flush()
         self._in_harmony, self._in_analysis = True, not recipient and "<|channel|>analysis" in header

@@ -363,6 +363,19 @@ def test_what_models_write_unlike_their_templates_gives_arguments_that_can_be_se
         assert tokenizer.encode(chat(sent_back(choice)).render(tokenizer))
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "A turn is `<|start|>user<|message|>Hi<|end|>`.",
+        "Thoughts follow <|channel|>analysis<|message|> in it.",
+        "<|start|> opens a turn, and <|message|> its body.",
+    ],
+)
+def test_text_about_harmony_stays_text_for_another_model(text):
+    for pieces in (text, [text]):
+        assert parse(pieces, ReplyShape(tools=FUNCTIONS)) == Choice(0, text)
+
+
 def test_granites_answer_loses_its_tags():
     shape = prompt_of(tokenizer_for(FAMILIES["granite"].template), tools=[]).shape
     assert parse("<think>a</think><response>b</response>", shape) == Choice(0, "b", reasoning="a")
