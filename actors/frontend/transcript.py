@@ -27,7 +27,7 @@ class Transcript:
             tokenizer,
             skip_special_tokens=options.skip_special_tokens,
             kept=_markup_tokens(shape, tokenizer),
-            begins_text=shape.new_message,
+            begins_text=shape.new_message and options.constraint() is None,  # It counts the space too.
         )
         self._parser = ReplyParser(shape)
         self._must_call = shape.must_call

@@ -431,6 +431,7 @@ def test_only_a_new_message_loses_the_space_of_sentencepiece():
     begun = {"messages": [QUESTION, {"role": "assistant", "content": "It"}], "continue_final_message": True}
     prompts = [prompt_of(tokenizer, tools=[]), prompt_of(tokenizer, tools=[], **begun), Prompt([0])]
     assert [read(tokenizer, prompt, tokens)[0].text for prompt in prompts] == ["a cat", " a cat", " a cat"]
+    assert read(tokenizer, prompts[0], tokens, regex="[a-z ]{6}")[0].text == " a cat"
     other = tokenizer_for(TEMPLATE)
     assert read(other, prompt_of(other, tools=[]), other.encode(" a"))[0].text == " a"
 
