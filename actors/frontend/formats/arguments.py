@@ -128,11 +128,15 @@ def _read_value(
 
 
 def _read_raw(reader: Reader, tags: Tags, endings: tuple[str, ...], write: Write) -> Reading[bool]:
-    """A value may hold its own closing tag, so that counts only if more of the call follows."""
-    while closer := (yield from reader.until((tags.tail.rstrip(), tags.tail.strip()), write)):
+    """A value may hold its own closing tag, so that counts only if more of the call follows.
+
+    If the model forgot that tag, the call's own do instead, at the end of the reply.
+    """
+    call_end = "\n".join(["", *endings])
+    while closer := (yield from reader.until((tags.tail.rstrip(), tags.tail.strip(), call_end), write)):
         goes_on = yield from reader.peek_any(tags.head, *endings, at=len(closer))
         reader.take(len(closer))
-        if goes_on:
+        if goes_on and closer != call_end:
             return True
         if reader.ended:
             break
@@ -162,7 +166,7 @@ def _from_python(text: str) -> tuple[str, str]:
     try:
         value = ast.literal_eval(text.strip())
         return mend_json(json.dumps(value, allow_nan=False)), type_of(value)
-    except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+    except (ValueError, TypeError, SyntaxError, OverflowError, RecursionError, MemoryError):
         return "", "string"
 
 

@@ -345,6 +345,14 @@ def test_thinking_is_counted_and_may_be_exempt_from_stop_strings(key):
         ),
         ('<|channel|>commentary to=functions.edit <|constrain|>json<|message|>{"a": 1}<|call|>', [{"a": 1}]),
         ("<function=edit><parameter=at>{'line': None}</parameter></function>", [{"at": {"line": None}}]),
+        ("<tool_call>\n<function=edit>\n<parameter=code>\n a\n</function>\n</tool_call>\n", [{"code": " a"}]),
+        (
+            "<function=edit><parameter=code>a\n</function>\n</tool_call>\n</parameter></function>",
+            [{"code": "a\n</function>\n</tool_call>"}],
+        ),
+        pytest.param(
+            f"<function=edit><parameter=at>{10**400}+1j</parameter>", [{"at": f"{10**400}+1j"}], id="overflow"
+        ),
         ('<|tool_call>call:edit{a:None, <|"|>b c<|"|>: [ 1 ]}<tool_call|>', [{"a": None, "b c": [1]}]),
         ('<tool_call>{"name": "edit", "arguments": {"a": "1\n\t2\\d"}}', [{"a": "1\n\t2\\d"}]),
         ('<tool_call>{"arguments": {"a": "1\n\\ud83d"}, "name": "edit"}', [{"a": "1\n\ufffd"}]),
