@@ -5,6 +5,7 @@ arguments are a JSON object inside the format's call, which the parser reads as 
 """
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,7 +23,9 @@ _DEFINITIONS = ("$defs", "definitions")
 _NOTES = {"$schema", "$comment", "title", "description", "default", "examples", "deprecated", *_DEFINITIONS}
 _MAX_STEPS = 2**12  # References may form a circle, or double at each level.
 _MAX_DEPTH = 16
-_MAX_COPIED_CHARS = 2**14  # Each property that has a reference gets a copy of the definitions.
+_MAX_LENGTH = 2**31 - 1  # That a regex can count to.
+_MAX_COPIED_CHARS = 2**14  # Each property gets a copy of the definitions that it refers to.
+_REFERENCE = re.compile(r'"\$ref": "([^"]*)"')
 
 
 class _NeedsJsonError(Exception):
@@ -165,22 +168,35 @@ class _Values:
             if not options or not isinstance(options, list) or {type(each) for each in options} != {str}:
                 raise _NeedsJsonError
             return self._rules.up_to(closer, " | ".join(map(literal, options)))
-        bounds = [schema[key] for key in keywords]
-        if keywords - {"minLength", "maxLength"} or not all(type(each) is int for each in bounds):
+        least, most = schema.get("minLength", 0), schema.get("maxLength", _MAX_LENGTH)
+        is_range = type(least) is type(most) is int and 0 <= least <= most <= _MAX_LENGTH
+        if keywords - {"minLength", "maxLength"} or not is_range:
             raise _NeedsJsonError
-        sized = f"/(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})/"
+        sized = f"/(?s:.{{{least},{schema.get('maxLength', '')}}})/"
         return self._rules.up_to(closer, sized if keywords else ANY_TEXT)
 
     def _json(self, schema: Schema) -> str:
-        if '"$ref"' in json.dumps(schema):
-            schema = schema | {key: self._root[key] for key in _DEFINITIONS if key in self._root}
-            text = json.dumps(schema)
-            if len(text) > _MAX_COPIED_CHARS:
-                raise _NeedsJsonError
-            if text.count('"$ref"') != sum(text.count(f'"$ref": "#/{key}/') for key in _DEFINITIONS):
-                raise _NeedsJsonError  # It would refer to another place, now that its root has changed.
         field = f"tools[{self._tool.name}].{self._key}"
-        return self._rules.rule(json_expression(schema, field, strict=self._tool.strict))
+        return self._rules.rule(json_expression(schema | self._used(schema), field, strict=self._tool.strict))
+
+    def _used(self, schema: Schema) -> dict[str, Schema]:
+        """The definitions that a part of the schema needs to stand alone."""
+        used: dict[str, Schema] = {}
+        references, chars = _REFERENCE.findall(json.dumps(schema)), 0
+        while references:
+            match references.pop().split("/"):
+                case ["#", key, name] if key in _DEFINITIONS:
+                    if (definition := referred(f"#/{key}/{name}", self._root)) is None:
+                        raise _NeedsJsonError
+                    if name not in used.setdefault(key, {}):
+                        used[key][name] = definition
+                        references += _REFERENCE.findall(text := json.dumps(definition))
+                        chars += len(text)
+                case _:  # It would refer to another place, now that its root has changed.
+                    raise _NeedsJsonError
+            if chars > _MAX_COPIED_CHARS:
+                raise _NeedsJsonError
+        return used
 
 
 def _keywords(schema: Schema) -> set[str]:

@@ -279,6 +279,26 @@ def test_a_schema_that_the_syntax_cannot_hold_is_still_enforced_in_full(key, val
         jsonschema.validate(json.loads(forced.wander(rng).tool_calls[0].arguments), schema)
 
 
+@pytest.mark.parametrize("key", ["qwen", "gemma"])
+@pytest.mark.parametrize(
+    "bounds", [{"maxLength": 2**53}, {"minLength": -1}, {"minLength": 3, "maxLength": 2}]
+)
+def test_lengths_that_no_regex_can_count_do_not_get_a_tool_refused(key, bounds):
+    tools = [{"function": {"name": "f", "parameters": {"properties": {"x": {"type": "string"} | bounds}}}}]
+    choice = Constrained(key, tools=tools, tool_choice="required").wander(random.Random(0))
+    assert isinstance(json.loads(choice.tool_calls[0].arguments), dict)
+
+
+def test_many_properties_may_refer_to_many_definitions():
+    definitions = {f"d{n}": {"description": "x" * 300, "$ref": "#/$defs/place"} for n in range(40)}
+    properties = {name: {"type": "array", "items": {"$ref": f"#/$defs/{name}"}} for name in definitions}
+    parameters = {"properties": properties, "$defs": definitions | {"place": PLACE}}
+    tools = [{"function": {"name": "f", "parameters": parameters}}]
+    forced = Constrained("qwen", tools=tools, tool_choice="required")
+    call = '<tool_call>\n<function=f>\n<parameter=d7>\n[{"line": 1}]\n</parameter>\n</function>\n</tool_call>'
+    assert forced.allows(call) and not forced.allows(call.replace("1", "0"))
+
+
 PATCH = 'start: "*** Begin" LF line+ "*** End" LF?\nline: "+" /(.*)/ LF\n%import common.LF'
 
 
