@@ -25,7 +25,7 @@ ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
 
 class InputGrammar(Lenient):
     syntax: Literal["lark", "regex"]
-    definition: str
+    definition: str = Field(min_length=1)  # A constrained string must also be valid Unicode.
 
 
 class Function(Lenient):

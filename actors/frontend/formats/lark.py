@@ -59,4 +59,4 @@ class Rules:
 
 
 def literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    return json.dumps(text)  # Escaped, so that half a surrogate pair is an error in the grammar.

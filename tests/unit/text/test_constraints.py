@@ -20,6 +20,7 @@ LARK = 'start: "(" start* ")"'
 CALLS = {"structures": [{"begin": "<f=a>", "schema": POINT, "end": "</f>"}], "triggers": ["<f="]}
 NOTE = {"type": "tag", "begin": "<n>", "content": {"type": "any_text"}, "end": "</n>"}
 DIGIT = {"begin": "<turn>d", "content": {"type": "regex", "pattern": r"\d"}, "end": ";"}
+HALF_A_PAIR = {"syntax": "regex", "definition": "\ud800"}
 FORCED = {"tools": [{"type": "function", "function": {"name": "f"}}], "tool_choice": "required"}
 
 
@@ -117,6 +118,7 @@ async def test_a_constraint_holds_a_completion_and_what_follows_a_chats_thinking
         (CHAT, vllm(choice=[]), "structured_outputs.choice"),
         (CHAT, vllm(regex="\ud800"), "structured_outputs.regex"),
         (CHAT, vllm(regex="a", whitespace_pattern=" "), "structured_outputs.whitespace_pattern"),
+        (CHAT, {"tools": [{"function": {"name": "f", "input_grammar": HALF_A_PAIR}}]}, "input_grammar"),
         (CHAT, {"guided_json": "{"}, "guided_json"),
         (CHAT, {"regex": "a"} | FORCED, "regex: cannot go with a forced call"),
         (CHAT, {"regex": "a", "ignore_eos": True}, "ignore_eos"),

@@ -299,6 +299,13 @@ def test_many_properties_may_refer_to_many_definitions():
     assert forced.allows(call) and not forced.allows(call.replace("1", "0"))
 
 
+def test_half_a_surrogate_pair_in_a_tool_that_the_prompt_lacks_is_the_grammars_fault():
+    tool = Function(name="f", parameters={"properties": {"x": {"const": "\ud800"}}})
+    tokenizer = tokenizer_for(FAMILIES["qwen"].template)
+    shape = replace(prompt_of(tokenizer).shape, tools=(tool,), must_call=True)
+    assert prepare(reply_grammar(tokenizer, shape, None).lark).cause
+
+
 PATCH = 'start: "*** Begin" LF line+ "*** End" LF?\nline: "+" /(.*)/ LF\n%import common.LF'
 
 
