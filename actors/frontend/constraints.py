@@ -60,7 +60,7 @@ _Choices = Annotated[list[Text], Field(min_length=1, max_length=_MAX_CHOICES, fa
 
 class JsonSchema(Lenient):
     definition: dict[str, Any] = Field(default={}, alias="schema")
-    strict: bool = False
+    strict: bool = Field(default=False, strict=False)  # Some clients send "true".
 
     @model_validator(mode="before")
     @classmethod
@@ -77,6 +77,7 @@ class ResponseFormat(StructuralTag):
 
     type: Literal["text", "json_object", "json_schema", "structural_tag"]  # type: ignore[assignment]
     json_schema: JsonSchema | None = None
+    strict: bool = Field(default=False, strict=False)  # Where some clients put it.
 
     @model_validator(mode="before")
     @classmethod
@@ -90,8 +91,6 @@ class ResponseFormat(StructuralTag):
             unread["json_schema"] = "the type json_schema"
             if kind == "json_schema":
                 del unread["json_schema"]
-                if data.get("strict") is True:
-                    unread["strict"] = "json_schema.strict"
             if kind != "structural_tag":
                 unread |= dict.fromkeys(("format", "structures"), "the type structural_tag")
             for name, instead in unread.items():
@@ -106,7 +105,8 @@ class ResponseFormat(StructuralTag):
         if self.type == "text":
             return None
         wanted = self.json_schema or JsonSchema(schema={"type": "object"})
-        return Constraint(field, lambda _: json_expression(wanted.definition, field, strict=wanted.strict))
+        strict = wanted.strict or self.strict
+        return Constraint(field, lambda _: json_expression(wanted.definition, field, strict=strict))
 
 
 class StructuredOutputs(Options):

@@ -166,6 +166,13 @@ async def test_only_a_strict_schema_is_refused_for_a_keyword(post, strict):
     assert verdict.field == ("tools[f]" if strict else None) and bool(verdict.cause) == strict
 
 
+@pytest.mark.parametrize(("outer", "inner"), [({"strict": True}, {}), ({}, {"strict": "true"})])
+async def test_other_ways_to_say_strict_are_honoured(post, outer, inner):
+    wanted = {"type": "json_schema", "json_schema": {"schema": SET} | inner} | outer
+    response, verdict = await post(CHAT, {"response_format": wanted})
+    assert response.status_code == 200 and "uniqueItems" in verdict.cause
+
+
 async def test_anthropics_format_and_vllms_json_are_strict(post):
     _, verdict = await post(COMPLETIONS, vllm(json=SET))
     assert "uniqueItems" in verdict.cause
