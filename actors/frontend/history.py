@@ -154,7 +154,8 @@ def _fit_opening(opening: list[Turn], rest: list[Turn], traits: Traits) -> list[
         return [_joined([*opening, *rest[:users]]) | {"role": "user"}, *rest[users:]]
     if len(opening) > 1 and not traits.takes_several_systems:
         opening = [_joined(opening)]
-    if first != "user" and not (traits.takes_assistant_first if rest else traits.takes_system_alone):
+    takes_reply = traits.takes_assistant_after_system if opening else traits.takes_assistant_first
+    if first != "user" and not (takes_reply if rest else traits.takes_system_alone):
         rest = [{"role": "user", "content": " "}, *rest]
     return opening + rest
 

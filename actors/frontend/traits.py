@@ -65,6 +65,10 @@ class Traits:
         return self._takes("assistant user")
 
     @cached_property
+    def takes_assistant_after_system(self) -> bool:
+        return self._takes("system assistant user")
+
+    @cached_property
     def takes_repeated_roles(self) -> bool:
         return self._takes("user user assistant assistant user")
 

@@ -136,6 +136,13 @@ def test_a_history_that_fits_is_left_alone():
     assert render("lenient", history) == tokenizer(TEMPLATES["lenient"]).render_chat(as_given)
 
 
+def test_a_greeting_needs_no_blank_user_where_it_may_follow_the_system_prompt():
+    text = template(refuse("loop.first and m.role == 'assistant'"))
+    history = [say("system", "rules"), say("assistant", "hello"), say("user", "go")]
+    assert render(text, history).startswith("<turn>system:rules</s><turn>assistant:hello")
+    assert render(text, history[1:]).startswith("<turn>user: </s><turn>assistant:hello")
+
+
 def test_ids_are_shortened_alike_in_calls_and_results():
     ids = ["call_" + "f" * 24, "toolu_01", "Abc123xyz"]
     text = render(
