@@ -16,6 +16,7 @@ from actors.frontend.formats.table import (
     HERMES,
     LLAMA,
     PYTHON_TAG,
+    SHORT_ID,
     UNWRAPPED_QWEN,
     Format,
 )
@@ -37,7 +38,6 @@ _OBJECT_HEADS = tuple(
 _HEADER_STARTS, _HEADER_END, _MAX_HEADER_CHARS = ("<|start|>", "<|channel|>"), "<|message|>", 256
 _CHANNEL = re.compile(r"<\|channel\|>\w+")
 _RECIPIENT = re.compile(r"to=(?:functions\.)?([^\s<]+)")
-_SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
 
 
 class AnswerParser:
@@ -194,7 +194,7 @@ class AnswerParser:
         """The model's own if that is usable, since the template will write the id where the model did."""
         if not self._shape.format.short_ids:
             return f"call_{secrets.token_hex(12)}"
-        if not _SHORT_ID.fullmatch(own_id) or own_id in self._ids or own_id in self._shape.past_ids:
+        if not SHORT_ID.fullmatch(own_id) or own_id in self._ids or own_id in self._shape.past_ids:
             own_id = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
         self._ids.add(own_id)
         return own_id

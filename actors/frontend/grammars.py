@@ -3,7 +3,7 @@
 from actors.frontend.argument_rules import arguments_rule, enforces_input
 from actors.frontend.constraints import Constraint
 from actors.frontend.formats.lark import ANY_TEXT, Rules
-from actors.frontend.formats.table import LLAMA, Tags
+from actors.frontend.formats.table import LLAMA, SHORT_ID, Tags
 from actors.frontend.model_format import model_format
 from actors.frontend.shape import ReplyShape
 from actors.frontend.tokenizer import Tokenizer
@@ -13,7 +13,6 @@ from actors.threads import checkpoint
 
 _GAP = r"/[ \n]{1,2}/"
 _PROSE = r"/\s*[^{\s](?s:.*)/"
-_CALL_ID = "/[A-Za-z0-9]{9}/"
 
 
 def reply_grammar(tokenizer: Tokenizer, shape: ReplyShape, wanted: Constraint | None) -> Grammar | None:
@@ -79,7 +78,7 @@ class _Reply:
 
     def _filled(self, markup: str, tool: Function) -> str:
         parts = markup.replace("$name", tool.name).split("$id")
-        return f" {_CALL_ID} ".join(map(self._rules.markup, parts))
+        return f" /{SHORT_ID.pattern}/ ".join(map(self._rules.markup, parts))
 
     def _free_text(self, calls: str | None) -> str:
         rules, marker = self._rules, self._format.marker

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from itertools import groupby, takewhile
 from typing import Any
 
-from actors.frontend.formats.table import HARMONY, Format
+from actors.frontend.formats.table import HARMONY, SHORT_ID, Format
 from actors.frontend.tools import spelled_out
 from actors.frontend.traits import Traits, Turn
 
@@ -19,7 +19,6 @@ INSTRUCTING_ROLES = ("system", "developer")
 
 # Claude Code's. It differs between conversations, and says nothing to a model.
 _BILLING_HEADER = re.compile(r"x-anthropic-billing-header:.*\n?")
-_SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
 
 
 def fitted(
@@ -104,8 +103,7 @@ def _with_short_ids(turn: Turn) -> Turn:
 
 
 def _short_id(given: str) -> str:
-    """Nine letters or digits, which is all that Mistral's templates take."""
-    if _SHORT_ID.fullmatch(given):
+    if SHORT_ID.fullmatch(given):
         return given
     return hashlib.sha256(given.encode(errors="surrogatepass")).hexdigest()[:9]
 

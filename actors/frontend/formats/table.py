@@ -5,6 +5,7 @@ for a tool's name, a call's id and a parameter's name, and `$string` for whether
 """
 # ruff: noqa: RUF001 - DeepSeek's markup has full-width bars.
 
+import re
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -46,7 +47,7 @@ class Format:
     lead: str = ""  # Between a message's text and its calls.
     other_head: str | None = None  # What the model may write in place of the template's.
     reasoning: Reasoning = THINK
-    short_ids: bool = False  # Nine letters or digits.
+    short_ids: bool = False
 
     @property
     def is_object(self) -> bool:
@@ -55,6 +56,7 @@ class Format:
 
 
 GEMMA_QUOTE = '<|"|>'
+SHORT_ID = re.compile("[A-Za-z0-9]{9}")  # All that Mistral's templates take.
 PYTHON_TAG = "<|python_tag|>"
 _OBJECT = '{"name": "$name", "arguments": '
 
