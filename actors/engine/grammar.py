@@ -19,6 +19,7 @@ from llguidance import LLMatcher, LLTokenizer
 
 from actors.engine import grammar_trial
 from actors.engine.grammar_trial import LIMITS, TOO_COMPLEX, Verdict, cause_of, has_outline
+from actors.models.vocabulary import load_tokenizer
 from actors.requests import (
     GenerateRequest,
     InvalidRequestError,
@@ -78,7 +79,7 @@ class _Compilation:
 
 class Grammars:
     def __init__(self, checkpoint: Path, info: ModelInfo) -> None:
-        self._file = checkpoint / "tokenizer.json"
+        self._checkpoint = checkpoint
         self._info = info
         self._thread = ThreadPoolExecutor(1, "saltern-grammar")
         self._matching = FairThreads(_MATCHING_THREADS)
@@ -92,8 +93,8 @@ class Grammars:
         if request.grammar is None:
             return None
         lark, field = request.grammar
-        if not self._info.end_tokens or not self._file.exists():
-            raise InvalidRequestError(field, "needs a model with a tokenizer.json and an end token")
+        if not self._info.end_tokens:
+            raise InvalidRequestError(field, "needs a model with an end token")
         compilation = self._join(_Key(lark, request.cache.tenant, request.cache.owner.namespace))
         try:
             compiled = await asyncio.shield(asyncio.wrap_future(compilation.result))
@@ -167,7 +168,11 @@ class Grammars:
 
     @cached_property
     def _vocabulary(self) -> LLTokenizer:
-        text = self._file.read_text(encoding="utf-8")
+        file = self._checkpoint / "tokenizer.json"
+        if file.exists():
+            text = file.read_text(encoding="utf-8")
+        else:  # Converting SentencePiece's model takes seconds.
+            text = load_tokenizer(self._checkpoint).backend_tokenizer.to_str()
         return LLTokenizer(text, n_vocab=self._info.vocab_size, eos_token=sorted(self._info.end_tokens))
 
 

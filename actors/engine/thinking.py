@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from actors.models.vocabulary import load_tokenizer
 from actors.requests import ThinkingBudget
 
 Decode = Callable[[Sequence[int]], str]
@@ -12,10 +13,7 @@ NEVER = sys.maxsize
 
 
 def load_decoder(checkpoint: Path) -> Decode:
-    from transformers import AutoTokenizer  # Seconds to import.
-
-    tokenizer = AutoTokenizer.from_pretrained(checkpoint, local_files_only=True, trust_remote_code=False)
-    decode = tokenizer.backend_tokenizer.decode
+    decode = load_tokenizer(checkpoint).backend_tokenizer.decode
     return lambda tokens: str(decode(tokens, skip_special_tokens=False))
 
 

@@ -14,6 +14,7 @@ from jinja2 import TemplateSyntaxError
 
 from actors.frontend.settings import ChatSettings
 from actors.frontend.traits import Traits
+from actors.models.vocabulary import load_tokenizer
 from actors.requests import InvalidRequestError
 from actors.threads import checkpoint
 
@@ -91,12 +92,7 @@ class Tokenizer:
 
     @classmethod
     def load(cls, path: Path, settings: ChatSettings | None = None) -> "Tokenizer":
-        from transformers import AutoTokenizer, TokenizersBackend  # Seconds to import.
-
-        tokenizer = AutoTokenizer.from_pretrained(path, local_files_only=True, trust_remote_code=False)
-        if not isinstance(tokenizer, TokenizersBackend):
-            raise ValueError(f"{path} has no tokenizer that the tokenizers library can run")
-        return cls(tokenizer, settings)
+        return cls(load_tokenizer(path), settings)
 
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         checkpoint()

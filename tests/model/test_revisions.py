@@ -142,3 +142,4 @@ def test_a_checkpoint_with_only_a_sentencepiece_model_is_served(folders, tmp_pat
         messages = [{"role": "user", "content": "cat sat"}]
         assert engine.tokenize(messages) == own.encode("the cat sat")
         assert engine.chat(messages, max_tokens=2, ignore_eos=True).usage.completion_tokens == 2
+        assert engine.chat(messages, max_tokens=20, guided_regex="the [cm]at").text in ("the cat", "the mat")
