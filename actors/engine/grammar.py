@@ -22,6 +22,7 @@ from actors.engine.grammar_trial import LIMITS, TOO_COMPLEX, Verdict, cause_of, 
 from actors.models.vocabulary import load_tokenizer
 from actors.requests import (
     GenerateRequest,
+    Grammar,
     InvalidRequestError,
     ModelInfo,
     QueueFullError,
@@ -66,6 +67,7 @@ class _Key(NamedTuple):
     """The tenant and the salt are part of it, since a quick start must not tell of others' schemas."""
 
     lark: str
+    in_outline: bool
     tenant: str
     namespace: bytes
 
@@ -92,10 +94,19 @@ class Grammars:
         """In the state after `request.generated`."""
         if request.grammar is None:
             return None
-        lark, field = request.grammar
         if not self._info.end_tokens:
-            raise InvalidRequestError(field, "needs a model with an end token")
-        compilation = self._join(_Key(lark, request.cache.tenant, request.cache.owner.namespace))
+            raise InvalidRequestError(request.grammar.field, "needs a model with an end token")
+        try:
+            return await self._matcher(request, request.grammar, in_outline=False)
+        except InvalidRequestError:
+            if not request.generated or not has_outline(request.grammar.lark):
+                raise
+        # The stream may have begun on a replica that had time only for the outline.
+        return await self._matcher(request, request.grammar, in_outline=True)
+
+    async def _matcher(self, request: GenerateRequest, grammar: Grammar, *, in_outline: bool) -> Matcher:
+        lark, field = grammar
+        compilation = self._join(_Key(lark, in_outline, request.cache.tenant, request.cache.owner.namespace))
         try:
             compiled = await asyncio.shield(asyncio.wrap_future(compilation.result))
         except (OSError, ValueError, subprocess.CalledProcessError) as error:  # Not the grammar's fault.
@@ -143,7 +154,7 @@ class Grammars:
     def _compile_all(self) -> None:
         while compilation := self._next():
             try:
-                compilation.result.set_result(self._compile(compilation.key.lark))
+                compilation.result.set_result(self._compile(compilation.key))
             except Exception as error:
                 compilation.result.set_exception(error)
 
@@ -155,11 +166,11 @@ class Grammars:
                 compilation.result.set_running_or_notify_cancel()
             return compilation
 
-    def _compile(self, lark: str) -> LLMatcher | Verdict:
+    def _compile(self, key: _Key) -> LLMatcher | Verdict:
         """The verdict of its trial, if that refused it."""
-        verdict = _try(lark, in_outline=False)
-        if verdict.cause == TOO_COMPLEX and has_outline(lark):
-            verdict = _try(lark, in_outline=True)
+        verdict = _try(key.lark, in_outline=key.in_outline)
+        if verdict.cause == TOO_COMPLEX and has_outline(key.lark) and not key.in_outline:
+            verdict = _try(key.lark, in_outline=True)
         if verdict.cause:
             return verdict
         return LLMatcher(
