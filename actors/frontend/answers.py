@@ -16,6 +16,7 @@ from actors.frontend.formats.table import (
     HERMES,
     LLAMA,
     PYTHON_TAG,
+    SHORT_ID,
     UNWRAPPED_QWEN,
     Format,
 )
@@ -35,8 +36,8 @@ _OBJECT_HEADS = tuple(
     for key in ("arguments", "parameters")
 )
 _HEADER_STARTS, _HEADER_END, _MAX_HEADER_CHARS = ("<|start|>", "<|channel|>"), "<|message|>", 256
+_CHANNEL = re.compile(r"<\|channel\|>\w+")
 _RECIPIENT = re.compile(r"to=(?:functions\.)?([^\s<]+)")
-_SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
 
 
 class AnswerParser:
@@ -51,7 +52,7 @@ class AnswerParser:
         self._text = Trimmed(self._write_text)
         self._has_text = False
         self._in_analysis = False
-        self._in_harmony = shape.thinking != "never" and shape.reasoning == HARMONY.reasoning
+        self._in_harmony = shape.reasoning == HARMONY.reasoning
 
     @property
     def is_needed(self) -> bool:
@@ -169,6 +170,9 @@ class AnswerParser:
         if recipient and not (recipient[1] in self._schemas and (yield from reader.peek("{", end))):
             self._text.write(reader.take(end))
             return True
+        begins_reply = not self._has_text and _CHANNEL.fullmatch(header)
+        if not (recipient or self._in_harmony or begins_reply):  # Another model is only quoting a header.
+            return False
         reader.take(end)
         self._text.flush()
         self._in_harmony, self._in_analysis = True, not recipient and "<|channel|>analysis" in header
@@ -190,7 +194,7 @@ class AnswerParser:
         """The model's own if that is usable, since the template will write the id where the model did."""
         if not self._shape.format.short_ids:
             return f"call_{secrets.token_hex(12)}"
-        if not _SHORT_ID.fullmatch(own_id) or own_id in self._ids or own_id in self._shape.past_ids:
+        if not SHORT_ID.fullmatch(own_id) or own_id in self._ids or own_id in self._shape.past_ids:
             own_id = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
         self._ids.add(own_id)
         return own_id

@@ -279,6 +279,33 @@ def test_a_schema_that_the_syntax_cannot_hold_is_still_enforced_in_full(key, val
         jsonschema.validate(json.loads(forced.wander(rng).tool_calls[0].arguments), schema)
 
 
+@pytest.mark.parametrize("key", ["qwen", "gemma"])
+@pytest.mark.parametrize(
+    "bounds", [{"maxLength": 2**53}, {"minLength": -1}, {"minLength": 3, "maxLength": 2}]
+)
+def test_lengths_that_no_regex_can_count_do_not_get_a_tool_refused(key, bounds):
+    tools = [{"function": {"name": "f", "parameters": {"properties": {"x": {"type": "string"} | bounds}}}}]
+    choice = Constrained(key, tools=tools, tool_choice="required").wander(random.Random(0))
+    assert isinstance(json.loads(choice.tool_calls[0].arguments), dict)
+
+
+def test_many_properties_may_refer_to_many_definitions():
+    definitions = {f"d{n}": {"description": "x" * 300, "$ref": "#/$defs/place"} for n in range(40)}
+    properties = {name: {"type": "array", "items": {"$ref": f"#/$defs/{name}"}} for name in definitions}
+    parameters = {"properties": properties, "$defs": definitions | {"place": PLACE}}
+    tools = [{"function": {"name": "f", "parameters": parameters}}]
+    forced = Constrained("qwen", tools=tools, tool_choice="required")
+    call = '<tool_call>\n<function=f>\n<parameter=d7>\n[{"line": 1}]\n</parameter>\n</function>\n</tool_call>'
+    assert forced.allows(call) and not forced.allows(call.replace("1", "0"))
+
+
+def test_half_a_surrogate_pair_in_a_tool_that_the_prompt_lacks_is_the_grammars_fault():
+    tool = Function(name="f", parameters={"properties": {"x": {"const": "\ud800"}}})
+    tokenizer = tokenizer_for(FAMILIES["qwen"].template)
+    shape = replace(prompt_of(tokenizer).shape, tools=(tool,), must_call=True)
+    assert prepare(reply_grammar(tokenizer, shape, None).lark).cause
+
+
 PATCH = 'start: "*** Begin" LF line+ "*** End" LF?\nline: "+" /(.*)/ LF\n%import common.LF'
 
 
@@ -345,6 +372,14 @@ def test_thinking_is_counted_and_may_be_exempt_from_stop_strings(key):
         ),
         ('<|channel|>commentary to=functions.edit <|constrain|>json<|message|>{"a": 1}<|call|>', [{"a": 1}]),
         ("<function=edit><parameter=at>{'line': None}</parameter></function>", [{"at": {"line": None}}]),
+        ("<tool_call>\n<function=edit>\n<parameter=code>\n a\n</function>\n</tool_call>\n", [{"code": " a"}]),
+        (
+            "<function=edit><parameter=code>a\n</function>\n</tool_call>\n</parameter></function>",
+            [{"code": "a\n</function>\n</tool_call>"}],
+        ),
+        pytest.param(
+            f"<function=edit><parameter=at>{10**400}+1j</parameter>", [{"at": f"{10**400}+1j"}], id="overflow"
+        ),
         ('<|tool_call>call:edit{a:None, <|"|>b c<|"|>: [ 1 ]}<tool_call|>', [{"a": None, "b c": [1]}]),
         ('<tool_call>{"name": "edit", "arguments": {"a": "1\n\t2\\d"}}', [{"a": "1\n\t2\\d"}]),
         ('<tool_call>{"arguments": {"a": "1\n\\ud83d"}, "name": "edit"}', [{"a": "1\n\ufffd"}]),
@@ -361,6 +396,19 @@ def test_what_models_write_unlike_their_templates_gives_arguments_that_can_be_se
         choice = parse(pieces, ReplyShape(tools=FUNCTIONS))
         assert (choice.text, [json.loads(call.arguments) for call in choice.tool_calls]) == ("", expected)
         assert tokenizer.encode(chat(sent_back(choice)).render(tokenizer))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "A turn is `<|start|>user<|message|>Hi<|end|>`.",
+        "Thoughts follow <|channel|>analysis<|message|> in it.",
+        "<|start|> opens a turn, and <|message|> its body.",
+    ],
+)
+def test_text_about_harmony_stays_text_for_another_model(text):
+    for pieces in (text, [text]):
+        assert parse(pieces, ReplyShape(tools=FUNCTIONS)) == Choice(0, text)
 
 
 def test_granites_answer_loses_its_tags():
@@ -418,6 +466,7 @@ def test_only_a_new_message_loses_the_space_of_sentencepiece():
     begun = {"messages": [QUESTION, {"role": "assistant", "content": "It"}], "continue_final_message": True}
     prompts = [prompt_of(tokenizer, tools=[]), prompt_of(tokenizer, tools=[], **begun), Prompt([0])]
     assert [read(tokenizer, prompt, tokens)[0].text for prompt in prompts] == ["a cat", " a cat", " a cat"]
+    assert read(tokenizer, prompts[0], tokens, regex="[a-z ]{6}")[0].text == " a cat"
     other = tokenizer_for(TEMPLATE)
     assert read(other, prompt_of(other, tools=[]), other.encode(" a"))[0].text == " a"
 
