@@ -263,6 +263,32 @@ async def test_redis_holds_version_1_and_no_salt(ingress, open_redis, own_redis)
     assert await status(api, {"id": name}) == 404
 
 
+@pytest.mark.parametrize("route", ["", "/input_items"])
+async def test_a_tenants_long_reads_do_not_take_the_store_from_others(ingress, monkeypatch, route):
+    monkeypatch.setattr(client, "TIMEOUT_S", 1)
+    store, thread, begun = EmbeddedResponses(StoreSettings()), asyncio.Lock(), asyncio.Event()
+
+    def in_turn(call, seconds):
+        """As in Redis, which has one thread, and copies a large response for a tenth of a second."""
+
+        async def run(*arguments):
+            async with thread:
+                await asyncio.sleep(seconds)
+                begun.set()
+                return await call(*arguments)
+
+        return run
+
+    api = ingress(store)
+    name = (await api.create())["id"]
+    for method, seconds in (("reply", 0.05), ("history", 0.05), ("purge", 0)):
+        setattr(store, method, in_turn(getattr(store, method), seconds))
+    reads = asyncio.gather(*(api.http.get(f"{PATH}/{name}{route}") for _ in range(24)))
+    await begun.wait()
+    purge = await api.http.post(PURGE, json={"all": True}, headers={"x-api-key": "b"})
+    assert {reply.status_code for reply in (purge, *await reads)} == {200}
+
+
 async def test_a_store_that_hangs_is_waited_for_once(ingress, open_redis, own_redis):
     api = ingress(open_redis(own_redis.url))
     before, purged = await api.create(), []

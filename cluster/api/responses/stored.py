@@ -34,22 +34,22 @@ async def get_response(lookup: Lookup, query: dict[str, str], admission: Request
     """A stored response, as its client got it."""
     if query.get("stream", "false") != "false":
         raise InvalidRequestError("stream", "a stored response is only returned whole")
-    admission.hold((await lookup.ask(lambda store, *key: store.find(*key))).reply_bytes)
-    return [await lookup.ask(lambda store, *key: store.reply(*key))]
+    admission.hold((await lookup.find()).reply_bytes)
+    return [await lookup.reply()]
 
 
 async def delete_response(lookup: Lookup, query: dict[str, str], admission: RequestBudget) -> list[bytes]:
     """Delete a stored response, or keep a running one from being stored."""
-    await lookup.ask(lambda store, *key: store.delete(*key))
+    await lookup.delete()
     return [dump({"id": lookup.name, "object": "response", "deleted": True})]
 
 
 async def list_input_items(lookup: Lookup, query: dict[str, str], admission: RequestBudget) -> list[bytes]:
     """The items that a stored response was given, with those of the responses that it continues."""
     page = Page.parse(query)
-    entry = await lookup.ask(lambda store, *key: store.find(*key))
+    entry = await lookup.find()
     admission.hold(entry.history_bytes * PARSED_PER_BYTE)
-    *earlier, own = await lookup.ask(lambda store, *key: store.history(*key))
+    *earlier, own = await lookup.history()
 
     def select() -> list[bytes]:
         items = [item for turn in map(read_turn, earlier) for item in turn["input"] + turn["output"]]

@@ -15,7 +15,7 @@ from cluster.api.responses.bodies import ResponseBody
 from cluster.api.responses.items import Item
 from cluster.api.serializing import dump, dump_checked
 from cluster.api.store.client import StoreClient
-from cluster.api.store.contract import ResponseStore
+from cluster.api.store.contract import Entry, ResponseStore
 from kvcache.keys import Key, Owner, namespace_key, tenant_key
 
 T = TypeVar("T")
@@ -32,12 +32,28 @@ class Lookup(NamedTuple):
     name: str
     field: str
 
-    async def ask(self, call: Callable[[ResponseStore, Key, str], Awaitable[T | None]]) -> T:
-        if not (self.client and _ID.fullmatch(self.name)):
+    async def find(self) -> Entry:
+        return self._found(await self._client().ask(lambda store: store.find(self.tenant, self.name)))
+
+    async def delete(self) -> None:
+        self._found(await self._client().ask(lambda store: store.delete(self.tenant, self.name)))
+
+    async def reply(self) -> bytes:
+        return await self._read(lambda store: store.reply(self.tenant, self.name))
+
+    async def history(self) -> list[bytes]:
+        return await self._read(lambda store: store.history(self.tenant, self.name))
+
+    async def _read(self, call: Callable[[ResponseStore], Awaitable[T | None]]) -> T:
+        return self._found(await self._client().transfer(self.tenant, call))
+
+    def _client(self) -> StoreClient:
+        return self._found(self.client if _ID.fullmatch(self.name) else None)
+
+    def _found(self, value: T | None) -> T:
+        if not value:
             raise self.missing()
-        if found := await self.client.ask(lambda store: call(store, self.tenant, self.name)):
-            return found
-        raise self.missing()
+        return value
 
     def missing(self) -> ApiError:
         """The same whether it never was, is gone, or is another's."""
@@ -64,11 +80,11 @@ class History(NamedTuple):
         lookup = Lookup(
             call.served.store, tenant_key(tenant), body.previous_response_id, "previous_response_id"
         )
-        entry = await lookup.ask(lambda store, *key: store.find(*key))
+        entry = await lookup.find()
         if salt is not None and entry.namespace != asked.owner.namespace:
             raise lookup.missing()
         call.admission.hold(entry.history_bytes * PARSED_PER_BYTE)
-        turns = await lookup.ask(lambda store, *key: store.history(*key))
+        turns = await lookup.history()
 
         def parse() -> "History":
             items, turn = [], {}
@@ -128,8 +144,9 @@ class Reservation:
         # Continuing a response must cost no more than sending its conversation would.
         if self._client and self._history.size_bytes + len(turn) <= self._call.served.limits.max_body_bytes:
             with suppress(UnavailableError):
-                if await self._client.ask(
-                    lambda store: store.fill(self._owner.tenant, self.name, turn, reply)
+                tenant = self._owner.tenant
+                if await self._client.transfer(
+                    tenant, lambda store: store.fill(tenant, self.name, turn, reply)
                 ):
                     self._client = None
                     return True

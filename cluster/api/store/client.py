@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -16,6 +17,7 @@ T = TypeVar("T")
 
 TIMEOUT_S = 2.0
 _PROBE_S = 0.1
+_TRANSFERS_AT_ONCE = 2  # For each tenant.
 _AWAY = "the store of responses does not answer; try again shortly"
 
 
@@ -26,6 +28,9 @@ class StoreClient:
         self._store = store
         self._away = False
         self._tasks: set[asyncio.Task[None]] = set()
+        self._transfers: defaultdict[Key, asyncio.Semaphore] = defaultdict(
+            lambda: asyncio.Semaphore(_TRANSFERS_AT_ONCE)
+        )
 
     async def ask(self, call: Callable[[ResponseStore], Awaitable[T]]) -> T:
         if self._away:
@@ -39,6 +44,11 @@ class StoreClient:
                 self._away = True
                 self._start(self._probe())
             raise UnavailableError(_AWAY) from None
+
+    async def transfer(self, tenant: Key, call: Callable[[ResponseStore], Awaitable[T]]) -> T:
+        """For a call that carries text. It waits here, since a backlog in the store times out everyone's."""
+        async with self._transfers[tenant]:
+            return await self.ask(call)
 
     def abandon(self, tenant: Key, name: str) -> None:
         """Give up a reservation without waiting. If that fails, it expires."""
