@@ -78,6 +78,7 @@ class ResponseBody(GenerationBody):
     reasoning: Reasoning = Reasoning()
     max_tokens: int | None = Field(default=None, ge=1)
     max_output_tokens: int | None = Field(default=None, ge=1)
+    logprobs: bool = False
     include: list[str] = Field(default=[], fail_fast=True)
     metadata: dict[str, str] = Field(default={}, max_length=16)
     chat_template_kwargs: dict[str, Any] = Field(default={})

@@ -17,6 +17,7 @@ from cluster.api.responses.tools import Toolbox
 from cluster.api.serializing import dump, dump_checked
 
 _COPIES = 4  # Of what a response repeats of its request: its own, and those in events on their way out.
+_ERROR_CODES = {400: "invalid_prompt", 429: "rate_limit_exceeded"}
 
 
 class ResponseWriter:
@@ -68,10 +69,7 @@ class ResponseWriter:
 
     def failure(self, error: ApiError) -> bytes:
         """Agents read the failed response, and OpenAI's clients raise on the error that follows it."""
-        cause = {
-            "code": "rate_limit_exceeded" if error.status == 429 else "server_error",
-            "message": error.message,
-        }
+        cause = {"code": _ERROR_CODES.get(error.status, "server_error"), "message": error.message}
         failed = self._about("failed", self._response("failed", error=cause))
         return failed + self._event("error", cause | {"param": error.field, "error": cause})
 

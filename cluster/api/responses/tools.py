@@ -126,24 +126,29 @@ class Toolbox:
             case "none" | "auto" | "required":
                 return ToolChoice.of(asked)
             case {"type": "function" | "custom", "name": str()}:
-                return ToolChoice(mode="required", names=self._named(asked), once=True)
+                return ToolChoice(mode="required", names=self._named([asked]), once=True)
             case {"type": "allowed_tools", "mode": "auto" | "required" as mode, "tools": list(tools)}:
-                names = {name for tool in tools for name in self._named(tool)}
-                return ToolChoice(mode=mode, names=sorted(names))
+                return ToolChoice(mode=mode, names=self._named(tools))
         reason = "must be none, auto, required, a function or custom tool by its name, or allowed_tools"
         raise InvalidRequestError("tool_choice", reason)
 
-    def _named(self, tool: object) -> list[str]:
-        match tool:
-            case {"type": "namespace", "name": str(space)}:
-                return [name for name, call in self._calls.items() if call.get("namespace") == space]
-            case {"type": "function" | "custom", "name": str(name), "namespace": str(space)}:
-                return [flat_name(space, name)]
-            case {"type": "function" | "custom", "name": str(name)}:
-                return [name]
-            case {"type": str(kind)} if kind not in _OFFERED:
-                return []
-        raise InvalidRequestError("tool_choice", "each of allowed_tools needs a type and a name")
+    def _named(self, tools: list[object]) -> list[str]:
+        names, spaces = set[str](), set[str]()
+        for tool in tools:
+            match tool:
+                case {"type": "namespace", "name": str(space)}:
+                    spaces.add(space)
+                case {"type": "function" | "custom", "name": str(name), "namespace": str(space)}:
+                    names.add(flat_name(space, name))
+                case {"type": "function" | "custom", "name": str(name)}:
+                    names.add(name)
+                case {"type": str(kind)} if kind not in _OFFERED:
+                    pass
+                case _:
+                    raise InvalidRequestError("tool_choice", "each of allowed_tools needs a type and a name")
+        return sorted(
+            names.union(name for name, call in self._calls.items() if call.get("namespace") in spaces)
+        )
 
 
 def _members(tools: list[ResponseTool]) -> Iterator[tuple[ResponseTool | None, ResponseTool]]:

@@ -1,11 +1,12 @@
 """The Responses API without its store, through the whole app over a scripted model."""
 
 import json
+import time
 
 import openai
 import pytest
 
-from actors.requests import QueueFullError, RequestFailedError
+from actors.requests import InvalidRequestError, QueueFullError, RequestFailedError
 from cluster.api.responses.tools import ResponseTool, Toolbox
 from tests.unit.text.kit import with_tool_template
 from tests.unit.text.responses_kit import Api
@@ -100,6 +101,28 @@ async def test_a_failure_has_its_status_before_the_stream_and_its_events_in_it(a
     assert (await api.post(stream=True)).status_code == 429
 
 
+async def test_a_refusal_in_mid_stream_is_not_one_that_agents_retry(api):
+    api.model.tokens, api.model.ending = api.model.tokens[:2], InvalidRequestError("bad_words", "dead end")
+    *_, failed, error = await api.events()
+    assert (failed["response"]["error"]["code"], error["param"]) == ("invalid_prompt", "bad_words")
+
+
+async def test_other_routes_fields_may_come_at_their_defaults(api):
+    await api.create(n=1, logprobs=False, top_logprobs=0, use_beam_search=False, return_token_ids=False)
+    assert api.model.requests[0].logprobs is None
+
+
+def test_naming_a_namespace_many_times_costs_no_more_for_its_size():
+    def seconds(size):
+        members = [TIDE | {"name": f"t{n}"} for n in range(size)]
+        toolbox, began = Toolbox([ResponseTool.parse(SEA | {"tools": members})]), time.thread_time()
+        choice = toolbox.choice({"type": "allowed_tools", "mode": "auto", "tools": [SEA] * 20_000})
+        assert len(choice.names) == size
+        return time.thread_time() - began
+
+    assert seconds(500) < 5 * seconds(1)
+
+
 async def test_formats_and_choices_reach_the_grammar(api):
     schema = {"type": "object", "properties": {"depth": {"type": "integer"}}}
     await api.create(text={"format": {"type": "json_schema", "name": "n", "schema": schema, "strict": True}})
@@ -111,7 +134,7 @@ async def test_formats_and_choices_reach_the_grammar(api):
         assert (forced in lark, barred in lark) == (True, False)
 
 
-def test_a_custom_tools_grammar_is_shown_and_enforced():
+def test_a_custom_tools_grammar_is_shown_and_passed_on():
     (tool,) = Toolbox([ResponseTool.parse(PATCH | {"format": GRAMMAR})]).functions
     assert tool.function.input_grammar.definition == "[a-z]+"
     assert "[a-z]+" in tool.function.description
