@@ -82,7 +82,7 @@ diskTier:
 redis:
   existingSecret: ""  # For an outside Redis: has the entry `url`. Empty: the chart runs one.
   image: redis:7.2-alpine
-  resources:
+  resources:  # It holds the index, and up to config.responses.quota (128MiB) for each tenant.
     requests: {cpu: 500m, memory: 2Gi}
     limits: {memory: 2Gi}
   nodeSelector: {}

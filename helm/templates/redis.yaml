@@ -10,7 +10,7 @@ metadata:
 data:
   password: {{ b64enc $password }}
   url: {{ printf "redis://:%s@%s:6379" $password $name | b64enc }}
-  # Nothing is saved: the replicas rebuild the index in an empty Redis.
+  # Nothing is saved: the replicas rebuild the index in an empty Redis, and stored responses are lost.
   redis.conf: {{ printf "requirepass %s\nsave \"\"\n" $password | b64enc }}
 ---
 {{ include "saltern.redis" (dict "root" . "name" $name "component" "redis" "resources" .Values.redis.resources) }}
