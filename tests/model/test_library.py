@@ -138,7 +138,9 @@ def test_scores_equal_separate_runs_cold_and_cached(engine, tiny, apply_softmax,
 
 def test_a_refused_call_names_its_option_and_a_closed_engine_says_so(tiny):
     with Engine(tiny, kv_cache={"max_tokens": 4096}) as closing:
-        with pytest.raises(InvalidRequestError, match="max_tokens: the maximum context length is 2048"):
+        with pytest.raises(
+            InvalidRequestError, match="max_tokens: This model's maximum context length is 2048"
+        ):
             closing.generate("hi", max_tokens=5000)
         assert closing.score("hi", [], [5]).scores == []
     with pytest.raises(UnavailableError):

@@ -64,6 +64,7 @@ async def test_a_budget_keeps_the_fast_path_but_around_its_end(engine, monkeypat
         return landed
 
     monkeypatch.setattr(rows, "land", counting)
+    monkeypatch.setattr(engine._scheduler, "_rows_from", 1)
     await tokens_of(engine, GenerateRequest(PROMPT, 100, GREEDY, thinking=budget(40)))
     assert len(waits) == 100 and len(CLOSING) <= sum(waits) <= len(CLOSING) + 4
 

@@ -21,6 +21,7 @@ FIELDS = {
     "input": TEXT,
     "max_tokens": 1,
     "query": TEXT,
+    "queries": TEXT,
     "items": [" Yes", " No"],
     "label_token_ids": [1, 2],
     "documents": ["Salt.", "Sugar."],

@@ -1,6 +1,8 @@
 """The benchmark's own bookkeeping, against a scripted server."""
 
+import cProfile
 import json
+import pstats
 from random import Random
 
 import httpx
@@ -73,6 +75,12 @@ def test_a_ratio_above_one_beats_the_best_peer_in_any_unit():
     assert (cells[2], cells[4], cells[6]) == ("20.0 (10.0 to 90.0)", "not offered", "0.25")
 
 
-def test_a_step_of_rows_costs_the_host_less_than_half_of_what_spans_do():
-    rows, spans = (step_ms(Sampling(), rows=each, sequences=128, context=640) for each in (True, False))
-    assert 0 < 2 * rows < spans
+def test_the_steps_that_are_timed_run_little_python_for_a_row():
+    """Calls are counted, since times would depend on what else the machine does."""
+
+    def calls(rows):
+        with cProfile.Profile() as profile:
+            assert step_ms(Sampling(), rows=rows, full=False, sequences=64, context=640) > 0
+        return pstats.Stats(profile).total_calls
+
+    assert 2 * calls(rows=True) < calls(rows=False)
