@@ -57,7 +57,8 @@ class ApiError(Exception):
 
 class _OverflowError(ApiError):
     def __init__(self, error: ContextLengthError) -> None:
-        super().__init__(400, str(error), error.field, "context_length_exceeded")
+        code = "context_length_exceeded"
+        super().__init__(400, f"{error} ({code})", error.field, code)  # LangChain reads only the message.
         # Claude Code reads from these numbers how much to cut.
         counts = f": {error.tokens} tokens > {error.limit} maximum" if error.tokens else ""
         self.anthropic_message = f"prompt is too long{counts}. {error.reason}"

@@ -36,15 +36,19 @@ def at_once(function, items, workers=32):
         return list(pool.map(function, items))
 
 
-def check_affinity(client, name):
-    tokens = prompt(name, 200)
-    salts = [f"{name} {number}" for number in range(10)]
-    firsts = [client.complete(tokens, cache_salt=salt) for salt in salts]
+def check_affinity(client, name, most_salts=10):
+    """After uneven load it takes more salts to reach both replicas, since the router first evens that out."""
+    tokens, salts, firsts, spread = prompt(name, 200), [], [], Counter()
+    while len(salts) < 10 or len(spread) < 2 or min(spread.values()) < 3:
+        assert len(salts) < most_salts, spread
+        salts.append(f"{name} {len(salts)}")
+        firsts.append(client.complete(tokens, cache_salt=salts[-1]))
+        spread[firsts[-1].replica] += 1
+    print(spread)
     time.sleep(1)
     seconds = [client.complete(tokens, cache_salt=salt) for salt in reversed(salts)][::-1]
 
-    spread = Counter(answer.replica for answer in firsts)
-    assert len(spread) == 2 and min(spread.values()) >= 3
+    assert len(spread) == 2
     assert {answer.cached for answer in firsts} == {0}
     assert [(each.replica, each.cached) for each in seconds] == [(each.replica, 199) for each in firsts]
     assert len({answer.text for answer in firsts + seconds}) == 1

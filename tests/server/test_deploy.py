@@ -120,7 +120,8 @@ def test_every_ingress_reports_the_whole_cluster(cluster, client):
     expected = {
         "vllm:prompt_tokens_total": 12 * len(prompts[0]),
         "vllm:prefix_cache_hits_total": hits,
-        "saltern:hit_tokens_total  device": hits,
+        # One ingress may take a replica for busy with the other's last request, and fetch the pages from it.
+        "saltern:hit_tokens_total  device": sum(answer.hits["device"] for answer in answers),
         "vllm:generation_tokens_total": 60,
         "vllm:time_to_first_token_seconds_count": 12,
         "vllm:inter_token_latency_seconds_count": 48,
@@ -169,7 +170,7 @@ def test_a_rolling_update_to_other_limits_and_blocks_loses_no_request(cluster, c
         cluster.deploy(settings, "auto", autoscaling_config=SCALING, max_surge_percent=50)
         eventually(stream_until_replaced, 400)
     assert any(mixed)
-    check_affinity(client, "updated")
+    check_affinity(client, "updated", most_salts=60)
     assert set(streamed) == {expected}
     assert {answer.replica in old for answer in answers} == {True, False}
     assert scrape(cluster)["saltern:failovers_total"] == 0  # Streams were drained, not cut and moved.
