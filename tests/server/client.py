@@ -44,7 +44,6 @@ def check_affinity(client, name, most_salts=10):
         salts.append(f"{name} {len(salts)}")
         firsts.append(client.complete(tokens, cache_salt=salts[-1]))
         spread[firsts[-1].replica] += 1
-    print(spread)
     time.sleep(1)
     seconds = [client.complete(tokens, cache_salt=salt) for salt in reversed(salts)][::-1]
 
