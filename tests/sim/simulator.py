@@ -15,7 +15,7 @@ from kvcache.keys import Scope
 from kvcache.purges import PurgeLog
 from tests.sim.audit import EventReader, audit
 from tests.sim.connector import FakeConnector
-from tests.sim.model import VOCAB, PagedModel
+from tests.sim.model import VOCAB, PagedModel, visible
 from tests.sim.purges import Purges
 from tests.sim.steps import apply, tokens_by_job
 from tests.sim.storage import FakeStorage
@@ -228,7 +228,12 @@ class Simulation:
             self.seen["poisoned"] += 1
         else:
             assert job.error is None, f"a request failed: {job.error}"
-            assert whole == answer(self.plan.groups, request), "a wrong answer"
+            wanted = answer(self.plan.groups, request)
+            # A model that sees no earlier token can give two beams the same score, and either may win.
+            forgetful = not any(visible(group, 1) for group in self.plan.groups)
+            if forgetful and [beam.score for beam in whole.beams] == [beam.score for beam in wanted.beams]:
+                wanted.beams = whole.beams
+            assert whole == wanted, "a wrong answer"
             self.seen[type(job).__name__] += 1
             if whole.tokens:
                 self.workload.history.append(request.prompt + whole.tokens)

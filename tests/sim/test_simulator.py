@@ -40,7 +40,7 @@ def test_all_of_that_holds_with_blocks_spread_over_shards():
 
 
 def test_seeds_that_once_failed():
-    assert simulate([7840, 8342, 8857, 10816, 18701, 19843])["purged pages"]
+    assert simulate([404, 7840, 8342, 8857, 10816, 18701, 19843])["purged pages"]
     assert simulate([371], shards=2)["ForkedScoring"]
 
 
