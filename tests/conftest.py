@@ -30,3 +30,13 @@ def pytest_runtest_makereport(item):
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report(collector):
     return _fail_if_skipped((yield), collector)
+
+
+@pytest.fixture(scope="session")
+def tool_tokenizer(tmp_path_factory):
+    """A folder with a tokenizer whose template has tools."""
+    from tests.unit.text.kit import with_tool_template  # Only once Triton's variable is set.
+
+    path = tmp_path_factory.mktemp("tokenizer")
+    with_tool_template().save_pretrained(path)
+    return path

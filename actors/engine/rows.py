@@ -64,9 +64,6 @@ class Rows:
         seated = self._row_of
         return [job for job in jobs if job not in seated]
 
-    def job(self, row: int) -> Job:
-        return self._holders[row][0]
-
     def seat(self, jobs: Iterable[Job]) -> None:
         """Give a row to each of these running jobs that has only decoding left."""
         for job in self.without_row(jobs):

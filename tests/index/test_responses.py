@@ -19,7 +19,6 @@ from cluster.api.store.embedded import EmbeddedResponses
 from cluster.ingress.redis_responses import RedisResponses
 from cluster.local.processes import RedisProcess
 from kvcache.keys import Owner, Scope
-from tests.unit.text.kit import with_tool_template
 from tests.unit.text.responses_kit import PATH, Api
 
 OWNERS = [Owner.of(tenant, salt) for tenant in "ab" for salt in (None, "s")]
@@ -56,20 +55,13 @@ def own_redis(tmp_path, monkeypatch):
     running.stop()
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    path = tmp_path_factory.mktemp("tokenizer")
-    with_tool_template().save_pretrained(path)
-    return path
-
-
 @pytest.fixture
-def ingress(folder, monkeypatch):
+def ingress(tool_tokenizer, monkeypatch):
     for name in "ab":
         monkeypatch.setenv(f"KEY_{name.upper()}", name)
 
     def start(store, tenant="a", **settings):
-        api = Api(folder, {"tenants": TENANTS, **settings}, responses=store)
+        api = Api(tool_tokenizer, {"tenants": TENANTS, **settings}, responses=store)
         api.http.headers["x-api-key"] = tenant
         return api
 

@@ -5,6 +5,7 @@ import numpy as np
 from actors.requests import TokenLogprob
 from actors.step import SampleSpec, Span, SpanResult, StepResult
 from kvcache import StateGroup, WindowGroup
+from tests.sim.steps import job_in_row
 
 VOCAB = 4  # Small, so that sequences often agree on part of a block.
 
@@ -69,7 +70,7 @@ class PagedModel:
             self.storage.page(group, target)[:] = self.storage.page(group, source)
         self._change_rows(step.decodes)
         rows = zip(step.decodes.rows.tolist(), step.decodes.starts.tolist(), strict=True)
-        drawn = {row: self._decode(self.rows[row], start, scheduler.rows.job(row)) for row, start in rows}
+        drawn = {row: self._decode(self.rows[row], start, job_in_row(scheduler, row)) for row, start in rows}
         spans = zip(batch.scheduled, step.spans, strict=True)
         self.before = [self._read(span, self._compute(span, entry.job.policy)) for entry, span in spans]
         tokens = np.array([result.token for result in drawn.values()], np.int32)

@@ -18,9 +18,13 @@ def constant_result(step):
     return StepResult(spans, np.ones_like(step.decodes.rows))
 
 
+def job_in_row(scheduler, row):
+    return scheduler.rows._holders[row][0]
+
+
 def tokens_by_job(scheduler, batch):
     """Call it before the step is applied."""
-    tokens = Counter(scheduler.rows.job(row) for row in batch.step.decodes.rows.tolist())
+    tokens = Counter(job_in_row(scheduler, row) for row in batch.step.decodes.rows.tolist())
     for job, _, count in batch.scheduled:
         tokens[job] += count
     return tokens

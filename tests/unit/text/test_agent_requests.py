@@ -13,7 +13,7 @@ from actors.requests import ContextLengthError
 from cluster.api.anthropic.bodies import MessagesBody
 from cluster.api.app import create_app
 from cluster.api.settings import ApiSettings
-from tests.unit.text.kit import Scripted, encoder, with_tool_template
+from tests.unit.text.kit import Scripted, encoder
 
 CHAT, MESSAGES = "/v1/chat/completions", "/v1/messages"
 CONTEXT = 4096
@@ -26,10 +26,12 @@ DEFERRED = {"name": "tide", "description": "High water.", "input_schema": {}, "d
 
 
 class Server:
-    def __init__(self, folder, script="the cat</s>", **settings):
+    def __init__(self, tool_tokenizer, script="the cat</s>", **settings):
         self.service = Scripted(script)
         self.service.info = replace(self.service.info, max_seq_len=CONTEXT)
-        app = create_app(self.service, folder, "tiny", ApiSettings(**settings), admin_key=None, loopback=True)
+        app = create_app(
+            self.service, tool_tokenizer, "tiny", ApiSettings(**settings), admin_key=None, loopback=True
+        )
         url = "http://127.0.0.1"
         self.http = httpx2.AsyncClient(transport=httpx2.ASGITransport(app), base_url=url, trust_env=False)
         self.client = anthropic.AsyncAnthropic(
@@ -51,15 +53,8 @@ class Server:
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    path = tmp_path_factory.mktemp("tokenizer")
-    with_tool_template().save_pretrained(path)
-    return path
-
-
-@pytest.fixture(scope="module")
-def server(folder):
-    return Server(folder, model_aliases=["small", "org/other"])
+def server(tool_tokenizer):
+    return Server(tool_tokenizer, model_aliases=["small", "org/other"])
 
 
 def text(words):
@@ -82,7 +77,7 @@ async def test_the_billing_header_never_reaches_the_prompt(server):
     assert await server.prompt(system=header) == await server.prompt()
 
 
-async def test_a_deferred_tool_is_defined_once_where_it_is_found(server, folder):
+async def test_a_deferred_tool_is_defined_once_where_it_is_found(server, tool_tokenizer):
     tools, found = [SEARCH, DEFERRED], tool_turn({"type": "tool_reference", "tool_name": "tide"})
     before = await server.prompt(tools=[SEARCH])
     assert await server.prompt(tools=[SEARCH, DEFERRED | MARKER]) == before
@@ -90,7 +85,7 @@ async def test_a_deferred_tool_is_defined_once_where_it_is_found(server, folder)
     after = await server.prompt(tools=tools, messages=ASK["messages"] + found * 2)
     assert after.startswith(before) and (after.count("High water."), after.count("tide")) == (1, 2)
 
-    calling = Server(folder, '<tool_call>{"name": "tide", "arguments": {}}</tool_call></s>')
+    calling = Server(tool_tokenizer, '<tool_call>{"name": "tide", "arguments": {}}</tool_call></s>')
     assert (await calling.post(tools=tools)).json()["content"][0]["name"] == "tide"
     assert (await server.post(tools=[DEFERRED])).json()["error"]["param"] == "tools"
 
@@ -128,20 +123,20 @@ def test_the_thinking_budget_is_passed_on():
 
 
 @pytest.mark.parametrize("arguments", ["{'a': 1}", '{"a": 1, b}', '{"a": NaN}', "[1]", '{"a": "\\ud800x"}'])
-async def test_the_stream_helper_outlives_arguments_that_are_not_json(folder, arguments):
+async def test_the_stream_helper_outlives_arguments_that_are_not_json(tool_tokenizer, arguments):
     calls = (
         f'<tool_call>{{"name": "search", "arguments": {a}}}</tool_call>' for a in (arguments, '{"b": 2}')
     )
-    server = Server(folder, "".join(calls) + "</s>")
+    server = Server(tool_tokenizer, "".join(calls) + "</s>")
     async with server.client.messages.stream(**ASK, tools=[SEARCH]) as stream:
         blocks = (await stream.get_final_message()).content
     assert all(isinstance(block.input, dict) for block in blocks if block.type == "tool_use")
     assert blocks[-1].input == {"b": 2}
 
 
-async def test_long_arguments_arrive_whole_and_in_many_pieces(folder):
+async def test_long_arguments_arrive_whole_and_in_many_pieces(tool_tokenizer):
     call = {"name": "search", "arguments": {"a": "é 🙂\n" * 150, "b": [-1.5e-7, True, None]}}
-    server = Server(folder, f"<tool_call>{json.dumps(call, ensure_ascii=False)}</tool_call></s>")
+    server = Server(tool_tokenizer, f"<tool_call>{json.dumps(call, ensure_ascii=False)}</tool_call></s>")
     async with server.client.messages.stream(**ASK, tools=[SEARCH]) as stream:
         pieces = [event.partial_json async for event in stream if event.type == "input_json"]
     assert json.loads("".join(pieces)) == call["arguments"] and len(pieces) > 50
@@ -197,12 +192,12 @@ async def test_aliases_are_listed_and_served(server):
     assert (await server.post(model="large")).status_code == 404
 
 
-async def test_health_and_version_need_no_key(folder, monkeypatch):
+async def test_health_and_version_need_no_key(tool_tokenizer, monkeypatch):
     async def healthy():
         return True
 
     monkeypatch.setenv("ACME_KEY", "k" * 32)
-    server = Server(folder, tenants=[{"name": "acme", "api_key_env": "ACME_KEY"}])
+    server = Server(tool_tokenizer, tenants=[{"name": "acme", "api_key_env": "ACME_KEY"}])
     server.service.healthy = healthy
     assert (await server.http.get("/v1/models")).status_code == 401
     assert (await server.http.head("/health")).status_code == 200

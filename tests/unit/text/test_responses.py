@@ -8,7 +8,6 @@ import pytest
 
 from actors.requests import InvalidRequestError, QueueFullError, RequestFailedError
 from cluster.api.responses.tools import ResponseTool, Toolbox
-from tests.unit.text.kit import with_tool_template
 from tests.unit.text.responses_kit import Api
 
 TIDE = {"type": "function", "name": "tide", "parameters": {"type": "object", "properties": {"port": {}}}}
@@ -23,16 +22,9 @@ def call(name, **arguments):
     return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    path = tmp_path_factory.mktemp("tokenizer")
-    with_tool_template().save_pretrained(path)
-    return path
-
-
 @pytest.fixture
-def api(folder):
-    return Api(folder)
+def api(tool_tokenizer):
+    return Api(tool_tokenizer)
 
 
 @both_ways
